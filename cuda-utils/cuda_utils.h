@@ -51,6 +51,9 @@ struct RowCopy {
 
 void copy_rows(const RowCopy& copy, Direction direction, const Launch& where);
 
+// Whether the device's e4m3 is e4m3fnuz, as on gfx940 to gfx942.
+bool has_fnuz(const Launch& where);
+
 // False if PAGED_ATTENTION_GPU_KERNEL asks for the portable kernel.
 bool tensor_cores_allowed();
 

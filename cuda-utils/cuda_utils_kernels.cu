@@ -106,6 +106,15 @@ void copy_rows(const RowCopy& copy, Direction direction, const Launch& where) {
   }
 }
 
+bool has_fnuz([[maybe_unused]] const Launch& where) {
+#ifdef USE_ROCM
+  return gpu_attribute(hipDeviceAttributeComputeCapabilityMajor, where.device) == 9 &&
+         gpu_attribute(hipDeviceAttributeComputeCapabilityMinor, where.device) == 4;
+#else
+  return false;
+#endif
+}
+
 bool tensor_cores_allowed() {
   const char* setting = std::getenv("PAGED_ATTENTION_GPU_KERNEL");
   if (!setting) return true;

@@ -12,16 +12,15 @@ class CpuBackend final : public Backend {
   Limits limits() const override {
     return {[](int64_t size) { return size >= 1 && size <= cpu::kMaxHeadSize; },
             [](int64_t size) { return size >= 8 && size <= cpu::kMaxBlockSize && size % 8 == 0; },
-            "any size up to 512", "any multiple of 8 up to 128", 1};
+            "any size up to 512",
+            "any multiple of 8 up to 128",
+            1,
+            true};
   }
 
-  int64_t workspace_bytes(const AttentionParams& params, const Launch& launch) const override {
-    return cpu::workspace_bytes(params, launch);
-  }
-
-  void attention(const AttentionParams& params, Buffer workspace,
+  void attention(const AttentionParams& params, Workspace& workspace,
                  const Launch& launch) const override {
-    cpu::attention(params, workspace.data, launch);
+    cpu::attention(params, workspace, launch);
   }
 
   void store(const StoreParams& params, const Launch& launch) const override {

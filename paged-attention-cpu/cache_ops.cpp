@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cstring>
-#include <type_traits>
 
 #include "errors.h"
 #include "formats.h"
+#include "isa.h"
+#include "rows.h"
+#include "rules/address.h"
 #include "threads.h"
 
 namespace paged_attention::cpu {
@@ -21,10 +23,8 @@ int owner_of(int64_t block, int threads) {
   return static_cast<int>(uint64_t{mixed} * threads >> 32);
 }
 
-template <typename Fp8, typename T>
-void encode(Fp8* __restrict to, const T* __restrict from, int64_t count, float scale) {
-  for (int64_t i = 0; i < count; ++i) to[i].bits = from_float<Fp8>(to_float(from[i]) / scale).bits;
-}
+// A slot or block that was checked before, unless another thread has written to it since.
+int64_t reread(const int64_t& index) { return __atomic_load_n(&index, __ATOMIC_RELAXED); }
 
 // Writes one head of one token as runs of `run` elements that lie `step` apart.
 template <typename C>
@@ -39,47 +39,52 @@ void scatter(C* to, const C* from, int64_t count, int64_t run, int64_t step) {
   }
 }
 
-// Stores one token's keys or values. In the paged layout `run` channels lie together.
-template <typename C, typename T>
-void store_token(const StoreParams& p, const Cache& cache, const T* from, int64_t block,
-                 int64_t offset, int64_t run, float scale) {
-  const int64_t size = p.cache.head_size;
-  const bool paged = p.layout == CacheLayout::kPaged;
+// Stores one token's keys or values, as elements of type C. In the paged layout `run` channels lie
+// together.
+template <typename C>
+void store_token(const StoreParams& p, const Kernels& kernels, const Cache& cache, const char* from,
+                 int64_t block, int64_t offset, int64_t run, const Scale& scale) {
+  const int64_t size = p.cache.head_size, bytes = element_bytes(p.dtype);
+  const bool paged = p.cache.form == KvForm::kPaged;
   const int64_t step = run * p.cache.block_size;
   C* to = static_cast<C*>(cache.memory.data) + block * cache.block_stride +
           offset * (paged ? run : cache.token_stride);
-  for (int head = 0; head < p.cache.num_heads; ++head, from += size, to += cache.head_stride) {
-    if constexpr (std::is_same_v<C, T>) {
-      scatter(to, from, size, paged ? run : size, step);
+  for (int head = 0; head < p.cache.num_heads;
+       ++head, from += size * bytes, to += cache.head_stride) {
+    const auto encode = [&](C* place, int64_t first, int64_t count) {
+      kernels.encode(p.dtype, p.cache.format, place, from + first * bytes, count,
+                     value_of(scale, head));
+    };
+    if constexpr (sizeof(C) > 1) {
+      scatter(to, reinterpret_cast<const C*>(from), size, paged ? run : size, step);
     } else if (!paged) {
-      encode(to, from, size, scale);
+      encode(to, 0, size);
     } else {
-      // Encode densely first, which vectorises.
+      // Encode densely first, in vectors.
       constexpr int64_t kPiece = 256;
       C piece[kPiece];
       const int64_t most = run <= kPiece ? kPiece / run * run : 0;
       for (int64_t done = 0, count; done < size; done += count) {
         C* place = to + done / run * step;
         count = most ? std::min(most, size - done) : run;
-        encode(most ? piece : place, from + done, count, scale);
+        encode(most ? piece : place, done, count);
         if (most) scatter(place, piece, count, run, step);
       }
     }
   }
 }
 
-template <typename C, typename T>
-void store_tokens(const StoreParams& p, int thread, int threads) {
-  const auto* slots = static_cast<const int64_t*>(p.slots.data);
-  const float k_scale = value_of(p.cache.k_scale), v_scale = value_of(p.cache.v_scale);
+template <typename C>
+void store_tokens(const StoreParams& p, const Kernels& kernels, int thread, int threads) {
+  const int64_t bytes = element_bytes(p.dtype);
   for (int64_t i = 0; i < p.num_tokens; ++i) {
-    if (slots[i] < 0) continue;
-    const int64_t block = slots[i] / p.cache.block_size, offset = slots[i] % p.cache.block_size;
-    if (owner_of(block, threads) != thread) continue;
-    const T* key = static_cast<const T*>(p.key.data) + i * p.key_stride;
-    const T* value = static_cast<const T*>(p.value.data) + i * p.value_stride;
-    store_token<C>(p, p.cache.key, key, block, offset, p.key_pack, k_scale);
-    store_token<C>(p, p.cache.value, value, block, offset, 1, v_scale);
+    const int64_t slot = reread(static_cast<const int64_t*>(p.slots.data)[i]);
+    const int64_t block = slot / p.cache.block_size, offset = slot % p.cache.block_size;
+    if (slot < 0 || block >= p.cache.num_blocks || owner_of(block, threads) != thread) continue;
+    const char* key = static_cast<const char*>(p.key.data) + i * p.key_stride * bytes;
+    const char* value = static_cast<const char*>(p.value.data) + i * p.value_stride * bytes;
+    store_token<C>(p, kernels, p.cache.key, key, block, offset, p.key_pack, p.cache.k_scale);
+    store_token<C>(p, kernels, p.cache.value, value, block, offset, 1, p.cache.v_scale);
   }
 }
 
@@ -116,12 +121,41 @@ void store(const StoreParams& p, const Launch& launch) {
   const int64_t elements = 2 * p.num_tokens * p.cache.num_heads * p.cache.head_size;
   if (elements == 0) return;
   const int threads = threads_for(launch, elements * element_bytes(p.dtype), kBytesPerThread);
-  const auto work = with_dtype(p.dtype, [&](auto source) {
-    using T = decltype(source);
-    if (p.cache.format == CacheFormat::kNative) return &store_tokens<T, T>;
-    return with_fp8(p.cache.format, [](auto fp8) { return &store_tokens<decltype(fp8), T>; });
+  const int bytes = element_bytes(p.dtype, p.cache.format);
+  const auto work = bytes == 1   ? store_tokens<uint8_t>
+                    : bytes == 2 ? store_tokens<uint16_t>
+                                 : store_tokens<uint32_t>;
+  const Kernels& kernels = current_kernels();
+  run_on_threads(launch, threads, [&](int thread) { work(p, kernels, thread, threads); });
+}
+
+void append(const AttentionParams& p, const std::vector<Sequence>& sequences,
+            const Launch& launch) {
+  const Appended& added = p.appended;
+  const KvCache& cache = p.cache;
+  if (added.tokens == 0) return;
+  const int64_t bytes = element_bytes(p.dtype), head_bytes = cache.head_size * bytes;
+  const Addresses key_at = key_addresses(cache, bytes), value_at = value_addresses(cache, bytes);
+  const int threads = threads_for(
+      launch, 2 * p.num_seqs * added.tokens * cache.num_heads * head_bytes, kBytesPerThread);
+  run_on_threads(launch, threads, [&](int thread) {
+    for (const Sequence& seq : sequences) {
+      for (int32_t token = 0; !seq.padding && token < added.tokens; ++token) {
+        const Place place = place_of(cache, seq, seq.length - added.tokens + token);
+        const int64_t block = checked_block(p, seq, place.column);
+        if (owner_of(block + place.slot / 16, threads) != thread) continue;
+        const auto copy = [&](const Cache& side, Addresses at, Buffer from, RowStrides strides) {
+          char* to = static_cast<char*>(side.memory.data) + at.offset(block, place.slot);
+          for (int32_t head = 0; head < cache.num_heads; ++head, to += at.head) {
+            const int64_t offset = strides.offset(seq.index, {head, token, head}) * bytes;
+            std::memmove(to, static_cast<const char*>(from.data) + offset, head_bytes);
+          }
+        };
+        copy(cache.key, key_at, added.key, added.key_strides);
+        copy(cache.value, value_at, added.value, added.value_strides);
+      }
+    }
   });
-  run_on_threads(launch, threads, [&](int thread) { work(p, thread, threads); });
 }
 
 void copy_blocks(const CopyParams& p, const Launch& launch) {
@@ -143,7 +177,8 @@ void copy_blocks(const CopyParams& p, const Launch& launch) {
     for (int64_t i = share_start(copies, thread, threads); i < end; ++i) {
       const Blocks& tensor = p.tensors[i / p.num_pairs];
       const int64_t* pair = pairs + i % p.num_pairs * 2;
-      move_block(tensor, pair[0], tensor, pair[1]);
+      const uint64_t from = reread(pair[0]), to = reread(pair[1]);
+      if (std::max(from, to) < static_cast<uint64_t>(count)) move_block(tensor, from, tensor, to);
     }
   });
 }
@@ -162,19 +197,20 @@ void swap_blocks(const SwapParams& p, const Launch& launch) {
 }
 
 void convert_fp8(const ConvertParams& p, const Launch& launch) {
-  const int threads = threads_for(launch, p.count * element_bytes(p.dtype), kBytesPerThread);
+  const Kernels& kernels = current_kernels();
+  const int64_t bytes = element_bytes(p.dtype);
+  const int threads = threads_for(launch, p.count * bytes, kBytesPerThread);
   run_on_threads(launch, threads, [&](int thread) {
     const int64_t begin = share_start(p.count, thread, threads);
     const int64_t count = share_start(p.count, thread + 1, threads) - begin;
+    if (p.encode) {
+      return kernels.encode(p.dtype, p.format, static_cast<char*>(p.output.data) + begin,
+                            static_cast<const char*>(p.input.data) + begin * bytes, count, p.scale);
+    }
     with_dtype(p.dtype, [&](auto wide) {
       with_fp8(p.format, [&](auto fp8) {
         using T = decltype(wide);
         using Fp8 = decltype(fp8);
-        if (p.encode) {
-          encode(static_cast<Fp8*>(p.output.data) + begin,
-                 static_cast<const T*>(p.input.data) + begin, count, p.scale);
-          return;
-        }
         T table[256];
         for (int i = 0; i < 256; ++i) {
           table[i] = from_float<T>(to_float(Fp8{static_cast<uint8_t>(i)}) * p.scale);

@@ -95,34 +95,13 @@ inline BFloat16 from_float(float x) {
   return {static_cast<uint16_t>(pick(nan, 0x7FC0, rounded))};
 }
 
-// Narrows to a format of `Width` bits. Magnitudes from `limit` up give the encoding of `limit`.
-template <int Width, int Mantissa, int Bias>
-inline uint32_t narrow(float x, float limit, uint32_t nan) {
-  const uint32_t bits = bit_cast<uint32_t>(x);
-  const int32_t magnitude = bits & 0x7FFFFFFF, most = bit_cast<int32_t>(limit);
-  const uint32_t finite = narrow_magnitude<Mantissa, Bias>(pick(magnitude < most, magnitude, most));
-  return pick(magnitude > kInfinityBits, nan, finite) | bits >> 31 << (Width - 1);
-}
-
 template <>
 inline Float16 from_float(float x) {
-  return {static_cast<uint16_t>(narrow<16, 10, 15>(x, 65536.0f, 0x7E00))};  // 2^16 is infinity
-}
-
-template <>
-inline E4M3 from_float(float x) {
-  return {static_cast<uint8_t>(narrow<8, 3, 7>(x, 448.0f, 0x7F))};
-}
-
-template <>
-inline E5M2 from_float(float x) {
-  return {static_cast<uint8_t>(narrow<8, 2, 15>(x, 57344.0f, 0x7F))};
-}
-
-// to[i] = map(from[i]), through float32.
-template <typename To, typename From, typename Map>
-inline void convert(To* __restrict to, const From* __restrict from, int64_t count, Map map) {
-  for (int64_t i = 0; i < count; ++i) to[i] = from_float<To>(map(to_float(from[i])));
+  const uint32_t bits = bit_cast<uint32_t>(x);
+  const int32_t magnitude = bits & 0x7FFFFFFF, most = bit_cast<int32_t>(65536.0f);  // infinity
+  const uint32_t finite = narrow_magnitude<10, 15>(pick(magnitude < most, magnitude, most));
+  return {
+      static_cast<uint16_t>(pick(magnitude > kInfinityBits, 0x7E00, finite) | bits >> 31 << 15)};
 }
 
 // Each calls `body` with a value of the element type that its arguments name.
@@ -142,8 +121,9 @@ inline auto with_cache_type(DType dtype, CacheFormat format, Body body) {
   return format == CacheFormat::kNative ? with_dtype(dtype, body) : with_fp8(format, body);
 }
 
-inline float value_of(const Scale& scale) {
-  return scale.memory.data ? *static_cast<const float*>(scale.memory.data) : scale.value;
+inline float value_of(const Scale& scale, int kv_head) {
+  const auto* values = static_cast<const float*>(scale.memory.data);
+  return values ? values[kv_head * scale.head_stride] : scale.value;
 }
 
 }  // namespace paged_attention::cpu

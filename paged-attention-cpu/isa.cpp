@@ -14,7 +14,7 @@ namespace {
 
 struct Isa {
   const char* name;
-  Kernel (*kernel)(const AttentionParams&);
+  const Kernels& kernels;
   bool supported;
 };
 
@@ -31,14 +31,14 @@ const Isa& current_isa() {
   [[maybe_unused]] static const Features has = detect_features();
   static const Isa best_first[] = {
 #if defined(__x86_64__)
-      {"avx512_bf16", avx512_bf16_kernel, has.bf16},
-      {"avx512", avx512_kernel, has.avx512},
-      {"avx2", avx2_kernel, has.avx2},
+      {"avx512_bf16", kAvx512Bf16, has.bf16},
+      {"avx512", kAvx512, has.avx512},
+      {"avx2", kAvx2, has.avx2},
 #elif defined(__aarch64__)
-      {"neon_bf16", neon_bf16_kernel, has.bf16},
-      {"neon", neon_kernel, true},
+      {"neon_bf16", kNeonBf16, has.bf16},
+      {"neon", kNeon, true},
 #endif
-      {"baseline", baseline_kernel, true},
+      {"baseline", kBaseline, true},
   };
 
   // Read on every call, so that one process can compare instruction sets.
@@ -56,7 +56,7 @@ const Isa& current_isa() {
 
 }  // namespace
 
-Kernel select_kernel(const AttentionParams& params) { return current_isa().kernel(params); }
+const Kernels& current_kernels() { return current_isa().kernels; }
 
 }  // namespace paged_attention::cpu
 

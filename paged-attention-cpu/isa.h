@@ -1,20 +1,14 @@
 // Which instruction set runs a call.
 #pragma once
 
-#include "kernel_api.h"
 #include "span.h"
 
 namespace paged_attention::cpu {
 
-// The kernel for this call in the best instruction set, or in the one that the user forces.
-Kernel select_kernel(const AttentionParams& params);
+// Those of the best instruction set, or of the one that the user forces.
+const Kernels& current_kernels();
 
 // Each is defined in isa/, on its own architecture only.
-Kernel baseline_kernel(const AttentionParams& params);
-Kernel avx2_kernel(const AttentionParams& params);
-Kernel avx512_kernel(const AttentionParams& params);
-Kernel avx512_bf16_kernel(const AttentionParams& params);
-Kernel neon_kernel(const AttentionParams& params);
-Kernel neon_bf16_kernel(const AttentionParams& params);
+extern const Kernels kBaseline, kAvx2, kAvx512, kAvx512Bf16, kNeon, kNeonBf16;
 
 }  // namespace paged_attention::cpu

@@ -1,105 +1,256 @@
 #include "plan.h"
 
 #include <algorithm>
+#include <cmath>
 
-#include "span.h"
+#include "scratch.h"
 #include "threads.h"
 
 namespace paged_attention::cpu {
 namespace {
 
-// Starting and finishing a row costs about as much as this many tokens.
+// Up to this many rows for each KV head, a sequence is bound by memory and goes to decode.
+constexpr int64_t kFewRows = 12;
+
+// Starting and finishing a row costs about as much as this many keys.
 constexpr int64_t kRowCost = 32;
 
-// Work counts channels of K: once for each query head that uses them, and twice for the read.
+// Work counts channels of K: once for each row that uses them, and twice for the read.
 constexpr int64_t kWorkPerThread = 1 << 17;  // some microseconds, the price of waking a thread
 constexpr int64_t kWorkPerChunk = 1 << 23;   // enough to hide a chunk's cold start
 
 // Several chunks let a fast core take work that a slow or busy one has not reached.
 constexpr int kMaxChunksPerThread = 8;
 
-// Scratch memory stays under this, or under a hundredth of the K and V that the call reads.
-constexpr int64_t kScratchAllowance = 1'000'000;
+// Decoding's workspace stays under this, or under a hundredth of the K and V that it reads.
+constexpr double kWorkspaceAllowance = 1'000'000;
 
-int64_t tokens_of(const AttentionParams& p, int64_t seq) {
-  return length_of(p, seq) - start_of(p, seq);
+// Rows times channels in one step, which keeps its queries and sums in the second cache.
+constexpr int kDecodeChannels = 16 << 10;
+constexpr int kPrefillChannels = 72 << 10;
+
+// No prefill task is much more than this part of a thread's work, so that the threads end together.
+constexpr int kPrefillTasksPerThread = 4;
+constexpr int kFewestPrefillKeys = 4 * kPrefillTileKeys;  // that are worth a merge
+
+int64_t sums_bytes(const AttentionParams& p, int64_t rows) {
+  return rows * Sums::floats(padded_channels(p.cache.head_size)) * sizeof(float);
 }
 
-// The most heads, up to `limit`, that make equal rows of whole groups or of equal parts of one.
-int heads_in_row(int heads, int group, int limit) {
-  const int unit = limit >= group ? group : 1, whole = limit >= group ? heads : group;
-  int count = std::min(limit, whole) / unit * unit;
-  while (whole % count != 0) count -= unit;
-  return count;
-}
+int64_t count_of(KeyRange keys) { return keys.end - keys.begin; }
 
-// A row takes as many heads as fit, since a block's heads are neighbours in memory.
-int head_limit(const AttentionParams& p, int group) {
-  int limit = std::min(kMaxSpanHeads, kMaxSpanChannels / p.cache.head_size);
-  if (p.partitions.tmp_out.data) limit /= 2;  // v2 holds a partition's sums beside the row's
-  const int64_t step = p.sparsity.vert_stride > 1 ? p.sparsity.head_sliding_step : 0;
-  return step == 0 ? limit : std::min(limit, step > 0 ? 1 : group);
-}
+class Planner {
+ public:
+  Planner(const AttentionParams& params, const std::vector<Sequence>& sequences)
+      : p_(params), sequences_(sequences), group_(params.num_heads / params.cache.num_heads) {}
+
+  Plan make(const Launch& launch) && {
+    double prefill_work = 0;
+    for (const Sequence& seq : sequences_) {
+      if (seq.tokens == 0) continue;
+      const int64_t rows = rows_per_kv_head(seq);
+      if (needs_prefill(seq)) {
+        const int32_t middle = seq.tokens / 2;
+        prefill_work += work_of(rows, rows, seq.keys_of(p_.window, middle, middle)) * kv_heads();
+        continue;
+      }
+      decode_work_ += work_of(rows, rows, all_keys(seq)) * kv_heads();
+      decode_keys_ += count_of(all_keys(seq));
+      widest_decode_ = std::max(widest_decode_, rows);
+    }
+    plan_.threads =
+        threads_for(launch, std::min(decode_work_ + prefill_work, 1e18), kWorkPerThread);
+    if (decode_work_ > 0) plan_decode();
+    if (prefill_work > 0) plan_prefill((decode_work_ + prefill_work) / plan_.threads);
+    plan_.threads = static_cast<int>(std::min<int64_t>(plan_.threads, plan_.tasks.size()));
+    return std::move(plan_);
+  }
+
+ private:
+  int kv_heads() const { return p_.cache.num_heads; }
+  int64_t rows_per_kv_head(const Sequence& seq) const { return int64_t{seq.tokens} * group_; }
+  KeyRange all_keys(const Sequence& seq) const { return seq.keys_of(p_.window, 0, seq.tokens - 1); }
+
+  // Then a span takes several, which reads memory faster.
+  bool heads_lie_together() const {
+    const KvCache& cache = p_.cache;
+    return cache.form == KvForm::kPaged || cache.block_size == 1 ||
+           cache.key.head_stride <= cache.key.token_stride;
+  }
+
+  bool needs_prefill(const Sequence& seq) const {
+    return seq.tokens > 1 && rows_per_kv_head(seq) > kFewRows;
+  }
+
+  double work_of(int64_t rows, int64_t rows_per_kv_head, KeyRange keys) const {
+    const double reads = std::max(1.0, static_cast<double>(rows) / rows_per_kv_head);
+    return (rows + 2 * reads) * p_.cache.head_size * (count_of(keys) + kRowCost);
+  }
+
+  int64_t decode_scratch_bytes(int rows, int64_t rows_per_kv_head) const {
+    return sums_bytes(p_, local_rows(p_, rows)) +
+           DecodeScratch(p_, rows, rows_per_kv_head, nullptr).bytes;
+  }
+
+  void add_step(const Span& span, bool prefill, bool is_part) {
+    plan_.steps.push_back({span, prefill, is_part ? plan_.part_rows : -1});
+    if (is_part) plan_.part_rows += span.rows;
+    const int64_t bytes = prefill ? PrefillScratch(p_, span, nullptr).bytes
+                                  : decode_scratch_bytes(span.rows, rows_per_kv_head(*span.seq));
+    plan_.scratch_bytes = std::max(plan_.scratch_bytes, bytes);
+  }
+
+  // Makes a task of the steps that have none yet.
+  void end_task(double work) {
+    const int64_t begin = plan_.tasks.empty() ? 0 : plan_.tasks.back().end;
+    const int64_t end = plan_.steps.size();
+    if (end > begin) plan_.tasks.push_back({begin, end, work});
+  }
+
+  // Calls body(span, work) for the rows of each decoding sequence, in even sets of up to `limit`.
+  // A set takes as many KV heads as fit, where those are neighbours in memory.
+  template <typename Body>
+  void for_each_decode_span(int limit, Body body) const {
+    const int step = p_.sparsity.vert_stride > 1 ? p_.sparsity.head_sliding_step : 0;
+    if (step > 0) limit = 1;  // a span's rows must keep the same blocks
+    for (const Sequence& seq : sequences_) {
+      if (seq.tokens == 0 || needs_prefill(seq)) continue;
+      const int width = static_cast<int>(rows_per_kv_head(seq));
+      const bool joins_heads = width <= limit && step == 0 && heads_lie_together();
+      const int rows = joins_heads
+                           ? divide_up(kv_heads(), divide_up(kv_heads(), limit / width)) * width
+                           : divide_up(width, divide_up(width, limit));
+      const int64_t total = int64_t{width} * kv_heads(), run = joins_heads ? total : width;
+      for (int64_t start = 0; start < total; start += run) {
+        for (int64_t row = start; row < start + run; row += rows) {
+          const int count = static_cast<int>(std::min<int64_t>(rows, start + run - row));
+          body(Span{&seq, row, count, all_keys(seq)}, work_of(count, width, all_keys(seq)));
+        }
+      }
+    }
+  }
+
+  // Lays all spans end to end, and cuts them into chunks of equal work.
+  void plan_decode() {
+    int threads =
+        static_cast<int>(std::clamp<double>(decode_work_ / kWorkPerThread, 1, plan_.threads));
+    const double rounds =
+        std::clamp<double>(decode_work_ / threads / kWorkPerChunk, 1, kMaxChunksPerThread);
+    int chunks = threads == 1 ? 1 : threads * static_cast<int>(rounds);
+    int limit = static_cast<int>(
+        std::min<int64_t>({kMaxDecodeRows, kDecodeChannels / padded_channels(p_.cache.head_size),
+                           widest_decode_ * kv_heads()}));
+    const double read = 2.0 * decode_keys_ * kv_heads() * p_.cache.head_size *
+                        element_bytes(p_.dtype, p_.cache.format);
+    const auto workspace_bytes = [&] {
+      const int64_t scratch = decode_scratch_bytes(limit, widest_decode_);
+      return sums_bytes(p_, int64_t{2} * (chunks - 1) * limit) +
+             (scratch > kStackScratchBytes ? scratch * threads : 0);
+    };
+    while (workspace_bytes() > std::max(kWorkspaceAllowance, read / 100)) {
+      if (chunks > threads) {
+        chunks -= threads;
+      } else if (limit > 1) {
+        --limit;
+      } else {
+        chunks = --threads;
+      }
+    }
+
+    double total = 0, done = 0;
+    for_each_decode_span(limit, [&](const Span&, double work) { total += work; });
+    const int64_t grain = p_.partitions.count > 0           ? kPartitionSize
+                          : p_.cache.form == KvForm::kPaged ? p_.cache.block_size
+                                                            : 16;
+    const double share = total / chunks;
+    int chunk = 1;
+    plan_.steps.reserve(sequences_.size() + chunks);
+    plan_.tasks.reserve(chunks);
+    for_each_decode_span(limit, [&](Span span, double work) {
+      const KeyRange whole = span.keys;
+      for (; chunk < chunks && chunk * share < done + work; ++chunk) {
+        const double keys = (chunk * share - done) / work * (count_of(whole) + kRowCost);
+        const int64_t cut =
+            static_cast<int64_t>((whole.begin + keys - kRowCost / 2) / grain + 0.5) * grain;
+        if (cut >= whole.end) break;
+        if (cut > span.keys.begin) {
+          span.keys.end = static_cast<int32_t>(cut);
+          add_step(span, false, true);
+          span.keys = {span.keys.end, whole.end};
+        }
+        end_task(share);
+      }
+      add_step(span, false, span.keys.begin != whole.begin);
+      done += work;
+    });
+    end_task(share);
+  }
+
+  // A task is a block of one KV head's rows. Blocks are as large as the cache allows, since each
+  // packs K and V anew. With too few of them they shrink, and then share out their keys.
+  void plan_prefill(double work_per_thread) {
+    const double fair = plan_.threads == 1 ? INFINITY : work_per_thread / kPrefillTasksPerThread;
+    const int most =
+        std::clamp(kPrefillChannels / padded_channels(p_.cache.head_size) / kPrefillRows, 1, 16);
+    for (const Sequence& seq : sequences_) {
+      if (!needs_prefill(seq)) continue;
+      const int64_t width = rows_per_kv_head(seq), panels = divide_up(width, kPrefillRows);
+      const KeyRange longest = seq.keys_of(p_.window, seq.tokens - 1, seq.tokens - 1);
+      const auto fitting = static_cast<int64_t>(
+          std::clamp<double>(fair / work_of(std::min<int64_t>(width, kPrefillRows), width, longest),
+                             2, std::max(most, 2)));
+      if (fitting >= 2 * panels && heads_lie_together()) {
+        const int64_t heads =
+            divide_up<int64_t>(kv_heads(), divide_up<int64_t>(kv_heads(), fitting / panels));
+        for (int64_t head = 0; head < kv_heads(); head += heads) {
+          const auto rows = static_cast<int>(std::min(heads, kv_heads() - head) * width);
+          add_prefill_tasks({&seq, head * width, rows, all_keys(seq)}, fair);
+        }
+        continue;
+      }
+      const int64_t rows = divide_up(panels, divide_up(panels, fitting)) * kPrefillRows;
+      for (int kv_head = 0; kv_head < kv_heads(); ++kv_head) {
+        for (int64_t row = 0; row < width; row += rows) {
+          const int count = static_cast<int>(std::min(rows, width - row));
+          const KeyRange keys = seq.keys_of(p_.window, static_cast<int32_t>(row / group_),
+                                            static_cast<int32_t>((row + count - 1) / group_));
+          add_prefill_tasks({&seq, kv_head * width + row, count, keys}, fair);
+        }
+      }
+    }
+    // Longest first, so that the last to end are short.
+    std::sort(plan_.tasks.begin(), plan_.tasks.end(), [](const Task& a, const Task& b) {
+      return a.work != b.work ? a.work > b.work : a.begin < b.begin;
+    });
+  }
+
+  void add_prefill_tasks(Span span, double fair) {
+    const KeyRange whole = span.keys;
+    const double work = work_of(span.rows, rows_per_kv_head(*span.seq), whole);
+    const auto parts = static_cast<int64_t>(
+        std::max(std::min<double>(work / fair, count_of(whole) / kFewestPrefillKeys), 1.0));
+    const int64_t each = round_up(divide_up(count_of(whole), parts), kPrefillTileKeys);
+    do {
+      span.keys.end = static_cast<int32_t>(std::min<int64_t>(span.keys.begin + each, whole.end));
+      add_step(span, true, parts > 1);
+      end_task(work / parts);
+      span.keys.begin = span.keys.end;
+    } while (span.keys.end < whole.end);
+  }
+
+  const AttentionParams& p_;
+  const std::vector<Sequence>& sequences_;
+  const int group_;
+  Plan plan_;
+  double decode_work_ = 0;
+  int64_t decode_keys_ = 0, widest_decode_ = 0;
+};
 
 }  // namespace
 
-int64_t scratch_bytes(const AttentionParams& p, const Plan& plan) {
-  const int64_t row_bytes = int64_t{plan.heads} * Sums::floats(p.cache.head_size) * sizeof(float);
-  return (plan.chunks + 1) * sizeof(Cut) + (plan.chunks > 1 ? 2 * plan.chunks * row_bytes : 0);
-}
-
-Plan make_plan(const AttentionParams& p, const Launch& launch) {
-  int64_t tokens = 0;
-  for (int64_t seq = 0; seq < p.num_seqs; ++seq) tokens += tokens_of(p, seq);
-  const int64_t cost = tokens + p.num_seqs * kRowCost;
-  const int64_t work = cost * p.cache.head_size * (p.num_heads + 2 * int64_t{p.cache.num_heads});
-  const int64_t read =
-      2 * tokens * p.cache.num_heads * p.cache.head_size * element_bytes(p.dtype, p.cache.format);
-  const int group = p.num_heads / p.cache.num_heads;
-
-  Plan plan{};
-  plan.heads = heads_in_row(p.num_heads, group, head_limit(p, group));
-  plan.threads = threads_for(launch, work, kWorkPerThread);
-  const int64_t rounds =
-      std::clamp<int64_t>(work / plan.threads / kWorkPerChunk, 1, kMaxChunksPerThread);
-  plan.chunks = plan.threads == 1 ? 1 : plan.threads * static_cast<int>(rounds);
-  while (scratch_bytes(p, plan) > std::max(kScratchAllowance, read / 100)) {
-    if (plan.chunks > plan.threads) {
-      plan.chunks -= plan.threads;
-    } else if (plan.heads > 1) {
-      plan.heads = heads_in_row(p.num_heads, group, plan.heads - 1);
-    } else {
-      plan.chunks = --plan.threads;
-    }
-  }
-  plan.passes = p.num_heads / plan.heads;
-  plan.cost = cost * plan.passes;
-  return plan;
-}
-
-void place_cuts(const AttentionParams& p, const Plan& plan, Cut* cuts) {
-  const int64_t grain = p.partitions.tmp_out.data ? kPartitionSize : p.cache.block_size;
-  int64_t seq = 0, cost_before = 0;
-  cuts[0] = {0, 0};
-  for (int chunk = 1; chunk < plan.chunks; ++chunk) {
-    const int64_t target = share_start(plan.cost, chunk, plan.chunks);
-    int64_t row_cost;
-    for (;; ++seq) {
-      row_cost = tokens_of(p, seq) + kRowCost;
-      if (target < cost_before + row_cost * plan.passes) break;
-      cost_before += row_cost * plan.passes;
-    }
-    const int64_t row = seq * plan.passes + (target - cost_before) / row_cost;
-    const int64_t start = start_of(p, seq);
-    const int64_t exact = start + (target - cost_before) % row_cost - kRowCost / 2;
-    const int64_t token = (exact + grain / 2) / grain * grain;
-    if (token >= length_of(p, seq)) {
-      cuts[chunk] = {row + 1, 0};
-    } else {
-      cuts[chunk] = {row, token > start ? token : 0};
-    }
-  }
-  cuts[plan.chunks] = {p.num_seqs * plan.passes, 0};
+Plan make_plan(const AttentionParams& p, const std::vector<Sequence>& sequences,
+               const Launch& launch) {
+  return Planner(p, sequences).make(launch);
 }
 
 }  // namespace paged_attention::cpu

@@ -1,36 +1,50 @@
 // How an attention call is divided among threads.
 //
-// The heads of each sequence form `passes` rows of tokens. All rows, laid end to end, are cut into
-// chunks of equal cost, which threads take in turn. The cuts depend on the call and the number of
-// threads alone, so the result does not depend on which thread takes which chunk.
+// The division depends on the call and the number of threads alone, so the result does not depend
+// on which thread takes which task.
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
-#include "kernel_api.h"
+#include "span.h"
 
 namespace paged_attention::cpu {
 
+// A thread keeps this much scratch memory on its stack, which may have only 128 KiB in all.
+constexpr int64_t kStackScratchBytes = 56 << 10;
+
+// One run of a kernel.
+struct Step {
+  Span span;
+  bool prefill;
+  // If other steps take other keys of these rows: where in the parts its sums wait to be merged.
+  // Such steps are neighbours.
+  int64_t part = -1;
+};
+
+// Steps that one thread runs in order.
+struct Task {
+  int64_t begin, end;
+  double work;
+};
+
 struct Plan {
-  int heads;   // in one row
-  int passes;  // rows in one sequence
-  int threads;
-  int chunks;
-  int64_t cost;  // of all rows, in tokens
+  std::vector<Step> steps;
+  std::vector<Task> tasks;  // in the order in which threads should take them
+  int threads = 1;
+  int64_t part_rows = 0;
+  int64_t scratch_bytes = 0;  // for each thread
 };
 
-// Where a chunk starts. Token 0 stands for the start of the row, window or not.
-struct Cut {
-  int64_t row, token;
-};
+// The rows of sums that the scratch memory of a decode step starts with. v2 holds a partition's
+// too.
+inline int local_rows(const AttentionParams& p, int rows) {
+  return p.partitions.count > 0 ? 2 * rows : rows;
+}
 
-// The lengths must have been checked.
-Plan make_plan(const AttentionParams& params, const Launch& launch);
-
-// Writes plan.chunks + 1 cuts in rising order, from the first row's start to past the last row.
-void place_cuts(const AttentionParams& params, const Plan& plan, Cut* cuts);
-
-// The cuts, then two rows of sums for each chunk: it may start and end inside a row.
-int64_t scratch_bytes(const AttentionParams& params, const Plan& plan);
+// The plan points into `sequences`.
+Plan make_plan(const AttentionParams& params, const std::vector<Sequence>& sequences,
+               const Launch& launch);
 
 }  // namespace paged_attention::cpu

@@ -1,56 +1,72 @@
-// What the attention kernel of each instruction set takes and gives.
+// What the attention kernels of each instruction set take and give.
 #pragma once
 
 #include <cstdint>
 
 #include "kernel_api.h"
+#include "rules/sequence.h"
 
 namespace paged_attention::cpu {
 
 constexpr int kMaxHeadSize = 512;
 constexpr int kMaxBlockSize = 128;
 
-// A span's queries and sums live on the stack, which bounds its heads and heads x head size.
-constexpr int kMaxSpanHeads = 128;
-constexpr int kMaxSpanChannels = 8192;
+template <typename Integer>
+constexpr Integer divide_up(Integer x, int64_t divisor) {
+  return (x + static_cast<Integer>(divisor) - 1) / static_cast<Integer>(divisor);
+}
 
-// Some tokens of one sequence, for neighbouring query heads that keep the same blocks.
+template <typename Integer>
+constexpr Integer round_up(Integer x, int64_t multiple) {
+  return divide_up(x, multiple) * static_cast<Integer>(multiple);
+}
+
+// A row's channels in scratch memory. The padding lets every kernel work in whole vectors.
+constexpr int padded_channels(int head_size) { return round_up(head_size, 32); }
+
+// Neighbouring rows of one sequence, over some of its keys. See rules/rows.h for their numbers.
 struct Span {
-  int64_t seq;
-  int first_head, heads;
-  int64_t begin, end;
+  const Sequence* seq;
+  int64_t first_row;
+  int32_t rows;
+  KeyRange keys;
 };
 
-// One head's softmax over some tokens, before its division: a view of head size + 2 floats.
+inline RowOrder row_order(const AttentionParams& p, const Sequence& seq) {
+  return {seq.tokens, p.num_heads / p.cache.num_heads};
+}
+
+// One row's softmax over some keys, before its division.
 struct Sums {
-  static constexpr int floats(int head_size) { return head_size + 2; }
+  static constexpr int floats(int channels) { return channels + 16; }
 
   float* memory;
-  int head_size;
+  int channels;  // padded
 
-  float* values() const { return memory; }          // of exp(logit - max) * V, without v_scale
-  float& max() const { return memory[head_size]; }  // -FLT_MAX over no tokens
-  float& weight() const { return memory[head_size + 1]; }  // of exp(logit - max)
+  float* values() const { return memory; }         // of exp(logit - max) * V, without v_scale
+  float& max() const { return memory[channels]; }  // -FLT_MAX over no keys
+  float& weight() const { return memory[channels + 1]; }  // of exp(logit - max)
 
-  // The sums of a later head, which follow these.
-  Sums operator[](int64_t head) const { return {memory + head * floats(head_size), head_size}; }
+  // The sums of a later row, which follow these.
+  Sums operator[](int64_t row) const { return {memory + row * floats(channels), channels}; }
 };
 
-// Overwrites sums[0] to sums[span.heads - 1].
-using Kernel = void (*)(const AttentionParams& params, const Span& span, Sums sums);
+// to[i] = from[i] * factor, in `dtype`. `from` can be read up to its padded length.
+using Narrow = void (*)(DType dtype, void* to, const float* from, int count, float factor);
 
-inline int64_t length_of(const AttentionParams& params, int64_t seq) {
-  return static_cast<const int32_t*>(params.seq_lens.data)[seq];
-}
+// All that is compiled once for each instruction set.
+struct Kernels {
+  // Each overwrites the sums of the span's rows, and works in the memory that scratch.h describes.
+  // This one is for a few rows of each KV head.
+  void (*decode)(const AttentionParams&, const Span&, Sums, char* scratch);
+  // And this for many: some of one KV head's, or all of several's. Given sums with no memory, it
+  // writes the results instead.
+  void (*prefill)(const AttentionParams&, const Span&, Sums, char* scratch);
 
-inline const int32_t* table_of(const AttentionParams& params, int64_t seq) {
-  return static_cast<const int32_t*>(params.block_tables.data) + seq * params.table_stride;
-}
-
-// The first token inside the window.
-inline int64_t start_of(const AttentionParams& params, int64_t seq) {
-  const int64_t length = length_of(params, seq);
-  return params.window > 0 && params.window < length ? length - params.window : 0;
-}
+  Narrow narrow;
+  // to[i] = from[i] / scale, from `dtype` to `format`.
+  void (*encode)(DType dtype, CacheFormat format, void* to, const void* from, int64_t count,
+                 float scale);
+};
 
 }  // namespace paged_attention::cpu

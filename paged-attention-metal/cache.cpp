@@ -10,7 +10,7 @@ void MetalBackend::store(const StoreParams& p, const Launch&) const {
   const KvCache& cache = p.cache;
   if (cache.num_blocks == 0) return;  // no slot is in range, and there is no buffer to bind
 
-  const bool paged = p.layout == CacheLayout::kPaged;
+  const bool paged = cache.form == KvForm::kPaged;
   const unsigned whole_head = cache.head_size;
   const Packs packs = paged ? Packs{unsigned(p.key_pack), 1} : Packs{whole_head, whole_head};
   Kernel(metal_sources::reshape_and_cache, "reshape_and_cache", {p.dtype, cache.format})

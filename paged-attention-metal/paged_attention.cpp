@@ -45,7 +45,7 @@ Plan make_plan(const AttentionParams& p) {
   }
 
   // Split to fill the GPU, and also so that one long sequence does not outlast a full batch.
-  const int64_t reach = p.window > 0 ? std::min(p.window, max_length) : max_length;
+  const int64_t reach = std::min(int64_t{p.window.left} + 1, max_length);
   const int64_t groups = plan.head_sets * p.num_seqs;
   const int64_t to_fill = divide_up(kFullGpu, groups);
   const int64_t to_balance = std::min(divide_up(reach, kLongSplit), kMaxGroups / groups);
@@ -74,16 +74,12 @@ Limits MetalBackend::limits() const {
           "a multiple of 8 up to 128", 16};
 }
 
-int64_t MetalBackend::workspace_bytes(const AttentionParams& p, const Launch&) const {
-  const Plan plan = make_plan(p);
-  if (plan.destination != kToWorkspace) return 0;
-  return p.num_seqs * p.num_heads * plan.launched * (p.cache.head_size + 2) *
-         int64_t(sizeof(float));
-}
-
-void MetalBackend::attention(const AttentionParams& p, Buffer workspace, const Launch&) const {
+void MetalBackend::attention(const AttentionParams& p, Workspace& scratch, const Launch&) const {
   const KvCache& cache = p.cache;
   const Plan plan = make_plan(p);
+  const int64_t slots =
+      plan.destination == kToWorkspace ? p.num_seqs * p.num_heads * plan.launched : 0;
+  const Buffer workspace = scratch.take(slots * (cache.head_size + 2) * int64_t(sizeof(float)));
   const Heads heads = {unsigned(p.num_heads), unsigned(cache.head_size)};
   const Bounds bounds = {as_index(p.max_seq_len),
                          unsigned(std::min(cache.num_blocks, int64_t{INT32_MAX} + 1))};
@@ -91,7 +87,7 @@ void MetalBackend::attention(const AttentionParams& p, Buffer workspace, const L
                                flag_if(p.alibi_slopes.data, kHasSlopes) |
                                flag_if(p.sinks.data, kHasSinks) | flag_if(p.lse.data, kHasLse) |
                                flag_if(p.sparsity.head_sliding_step < 0, kSlideByKvHead),
-                           as_index(p.window)};
+                           as_index(int64_t{p.window.left} + 1)};
   const SparseGrid sparse = {p.sparsity.vert_stride > 1 ? unsigned(p.sparsity.vert_stride) : 0,
                              unsigned(p.sparsity.block_size)};
 
@@ -123,7 +119,7 @@ void MetalBackend::attention(const AttentionParams& p, Buffer workspace, const L
            p.sinks,
            cache.k_scale.memory,
            cache.v_scale.memory,
-           p.query_stride,
+           p.query_strides.origin,
            p.table_stride,
            cache.key.block_stride * bytes,
            cache.key.head_stride * bytes,
@@ -138,7 +134,7 @@ void MetalBackend::attention(const AttentionParams& p, Buffer workspace, const L
            Scales{cache.k_scale.value, cache.v_scale.value},
            sparse,
            sparse_shift(p),
-           p.sparsity.local_blocks});
+           int64_t{p.sparsity.local_blocks}});
   if (plan.destination == 0) return;
 
   const int64_t channels = divide_up(cache.head_size, kLanes) * kLanes;

@@ -8,8 +8,7 @@ namespace paged_attention::gpu {
 class GpuBackend final : public Backend {
  public:
   Limits limits() const override;
-  int64_t workspace_bytes(const AttentionParams&, const Launch&) const override;
-  void attention(const AttentionParams&, Buffer workspace, const Launch&) const override;
+  void attention(const AttentionParams&, Workspace&, const Launch&) const override;
 
   void store(const StoreParams&, const Launch&) const override;
   void copy_blocks(const CopyParams&, const Launch&) const override;

@@ -81,7 +81,7 @@ void store_tokens(const StoreArgs args) {
                          block * cache.key.block_stride + head * cache.key.head_stride;
     Stored* const values = static_cast<Stored*>(cache.value.memory.data) +
                            block * cache.value.block_stride + head * cache.value.head_stride;
-    if (params.layout == CacheLayout::kFlash) {
+    if (cache.form == KvForm::kFlash) {
       store<Result>(keys + offset * cache.key.token_stride + channel, new_key);
       store<Result>(values + offset * cache.value.token_stride + channel, new_value);
       continue;
@@ -109,10 +109,10 @@ bool takes_runs(const StoreParams& params, int64_t count) {
            side.block_stride | side.head_stride | side.token_stride;
   };
   const int bytes = element_bytes(params.dtype);
-  const int64_t all =
-      first_element(params.key, bytes) | params.key_stride | first_element(params.value, bytes) |
-      params.value_stride | cache.head_size | offsets(cache.key) |
-      (params.layout == CacheLayout::kFlash ? offsets(cache.value) : params.key_pack);
+  const int64_t all = first_element(params.key, bytes) | params.key_stride |
+                      first_element(params.value, bytes) | params.value_stride | cache.head_size |
+                      offsets(cache.key) |
+                      (cache.form == KvForm::kFlash ? offsets(cache.value) : params.key_pack);
   return all % count == 0;
 }
 
@@ -120,7 +120,7 @@ template <typename Element, typename Stored>
 void launch_store(const StoreParams& params, const Launch& where) {
   constexpr int kCount = kPackOf<Element>;
   const bool wide = takes_runs(params, kCount);
-  StoreArgs args{params, 0, params.layout == CacheLayout::kPaged ? 4 : 0, 0};
+  StoreArgs args{params, 0, params.cache.form == KvForm::kPaged ? 4 : 0, 0};
   const int64_t runs =
       int64_t(params.cache.num_heads) * params.cache.head_size / (wide ? kCount : 1);
   const int64_t block_runs = kThreads >> args.token_shift;

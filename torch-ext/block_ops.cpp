@@ -126,6 +126,9 @@ void copy_blocks(Stack& stack) {
   if (!upload) mapping.require_beside(first);
   const int64_t num_pairs = count_pairs(mapping);
   if (num_pairs == 0 || tensors.empty()) return;
+  for (size_t layer = 0; layer < key_caches.size(); ++layer) {
+    mapping.require_apart_from({&key_caches[layer], &value_caches[layer]});
+  }
 
   const Tensor uploaded = upload ? mapping.copied_to_device_of(first) : Tensor(nullptr, "");
   device.backend().copy_blocks({tensors.data(), static_cast<int64_t>(tensors.size()),
@@ -149,7 +152,10 @@ void swap_blocks(Stack& stack) {
 
   if (!mapping.on_cpu()) fail("block_mapping must be on the cpu, got ", mapping.device_text());
   params.num_pairs = count_pairs(mapping);
-  params.pairs = static_cast<const int64_t*>(mapping.buffer().data);
+  // A copy, so that the pairs stay as they were checked whoever writes to the mapping.
+  const auto* given = static_cast<const int64_t*>(mapping.buffer().data);
+  const std::vector<int64_t> pairs(given, given + 2 * params.num_pairs);
+  params.pairs = pairs.data();
   for (int64_t pair = 0; pair < params.num_pairs; ++pair) {
     require_block(params.pairs[2 * pair], pair, src);
     require_block(params.pairs[2 * pair + 1], pair, dst);

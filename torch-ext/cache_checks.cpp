@@ -8,32 +8,50 @@
 namespace paged_attention::binding {
 namespace {
 
-Scale check_scale(const Tensor& scale, const Tensor& data) {
-  if (!scale.present())
-    fail(scale.name(), " must be a number or a tensor for an fp8 cache, got None");
-  scale.require_present();
-  scale.require(Scalar::kFloat32);
-  if (scale.numel() != 1)
-    fail(scale.name(), " must have one element, got shape ", scale.shape_text());
-  if (scale.on_cpu()) {
-    const float value = checked_fp8_scale(*static_cast<float*>(scale.buffer().data), scale.name());
-    if (scale.dim() == 0 || !data.on_cpu()) return {Buffer{}, value};
-  }
-  scale.require_beside(data);
-  return {scale.buffer()};
+bool is_float8(const Tensor& tensor) {
+  return tensor.is(Scalar::kE4M3) || tensor.is(Scalar::kE4M3Fnuz) || tensor.is(Scalar::kE5M2);
 }
 
-void check_cache_dtype(const Tensor& cache, const Tensor& data, CacheFormat format) {
-  cache.require_beside(data);
-  if (format != CacheFormat::kNative) {
-    if (!cache.is(Scalar::kUInt8)) {
-      fail(cache.name(), " must be uint8 under an fp8 kv_cache_dtype, got ", cache.dtype_text());
-    }
-  } else if (cache.is(Scalar::kUInt8)) {
-    fail(cache.name(), " is uint8, so kv_cache_dtype must name its fp8 format, got \"auto\"");
-  } else {
-    cache.require_dtype_of(data);
+CacheFormat parse_format(std::string_view name, const char* argument) {
+  if (name == "auto") return CacheFormat::kNative;
+  if (name == "fp8" || name == "fp8_e4m3") return CacheFormat::kE4M3;
+  if (name == "fp8_e5m2") return CacheFormat::kE5M2;
+  fail(argument, " must be \"auto\", \"fp8\", \"fp8_e4m3\" or \"fp8_e5m2\", got \"", name, "\"");
+}
+
+Scale check_scale(const Tensor& scale, const Tensor& cache, int32_t kv_heads,
+                  const DeviceScope& device) {
+  if (!scale.present()) {
+    if (is_float8(cache)) return {};
+    fail(scale.name(), " must be a number or a tensor for a uint8 cache, got None");
   }
+  scale.require_present();
+  scale.require(Scalar::kFloat32);
+  const bool per_head = scale.numel() != 1;
+  if (per_head) {
+    if (!scale.has_shape({kv_heads})) {
+      fail(scale.name(), " must have one element, or shape [num_kv_heads] = [", kv_heads,
+           "], got shape ", scale.shape_text());
+    }
+    device.require_whole_requests("a " + scale.name() + " for each head");
+    scale.require_dense_from(0);
+  }
+  if (scale.on_cpu()) {
+    const auto* values = static_cast<const float*>(scale.buffer().data);
+    const std::string name = scale.name();
+    for (int64_t i = 0; i < scale.numel(); ++i) checked_fp8_scale(values[i], name);
+    if (!per_head && (scale.dim() == 0 || !cache.on_cpu())) return {Buffer{}, values[0]};
+  }
+  scale.require_beside(cache);
+  return {scale.buffer(), 1.0f, per_head};
+}
+
+CacheFormat check_cache_dtype(const Tensor& cache, const Tensor& data, std::string_view name,
+                              const DeviceScope& device) {
+  cache.require_beside(data);
+  const CacheFormat format = check_format(name, "kv_cache_dtype", cache, device);
+  if (format == CacheFormat::kNative) cache.require_dtype_of(data);
+  return format;
 }
 
 Cache paged(const Tensor& cache) {
@@ -48,11 +66,31 @@ Cache flash(const Tensor& cache) {
 
 }  // namespace
 
-CacheFormat parse_format(std::string_view name, const char* argument) {
-  if (name == "auto") return CacheFormat::kNative;
-  if (name == "fp8" || name == "fp8_e4m3") return CacheFormat::kE4M3;
-  if (name == "fp8_e5m2") return CacheFormat::kE5M2;
-  fail(argument, " must be \"auto\", \"fp8\", \"fp8_e4m3\" or \"fp8_e5m2\", got \"", name, "\"");
+bool holds_fp8(const Tensor& tensor) { return tensor.is(Scalar::kUInt8) || is_float8(tensor); }
+
+CacheFormat check_format(std::string_view name, const char* argument, const Tensor& stored,
+                         const DeviceScope& device) {
+  const CacheFormat named = parse_format(name, argument);
+  if (!is_float8(stored)) {
+    if (named != CacheFormat::kNative && !stored.is(Scalar::kUInt8)) {
+      fail(stored.name(), " must be uint8 or float8 under an fp8 ", argument, ", got ",
+           stored.dtype_text());
+    }
+    if (named == CacheFormat::kNative && stored.is(Scalar::kUInt8)) {
+      fail(stored.name(), " is uint8, so ", argument, " must name its fp8 format, got \"auto\"");
+    }
+    return named;
+  }
+  const CacheFormat format = stored.is(Scalar::kE5M2) ? CacheFormat::kE5M2 : CacheFormat::kE4M3;
+  if (named != CacheFormat::kNative && named != format) {
+    fail(stored.name(), " is ", stored.dtype_text(), ", which ", argument, " \"", name,
+         "\" contradicts; pass \"auto\"");
+  }
+  if (format == CacheFormat::kE4M3) {
+    const auto is_fnuz = device.backend().limits().e4m3_is_fnuz;
+    stored.require(is_fnuz && is_fnuz(device.launch()) ? Scalar::kE4M3Fnuz : Scalar::kE4M3);
+  }
+  return format;
 }
 
 float checked_fp8_scale(double value, std::string_view name) {
@@ -70,14 +108,17 @@ int32_t checked_size(int64_t value, std::string_view name) {
   return static_cast<int32_t>(value);
 }
 
-KvCache check_cache_types(const CacheArguments& caches, const Tensor& data) {
+KvCache check_cache_types(const CacheArguments& caches, const Tensor& data, int32_t kv_heads,
+                          const DeviceScope& device) {
   KvCache cache;
-  cache.format = parse_format(caches.kv_cache_dtype, "kv_cache_dtype");
-  check_cache_dtype(caches.key, data, cache.format);
-  check_cache_dtype(caches.value, data, cache.format);
+  cache.num_heads = kv_heads;
+  cache.format = check_cache_dtype(caches.key, data, caches.kv_cache_dtype, device);
+  if (check_cache_dtype(caches.value, data, caches.kv_cache_dtype, device) != cache.format) {
+    caches.value.require_dtype_of(caches.key);
+  }
   if (cache.format != CacheFormat::kNative) {
-    cache.k_scale = check_scale(caches.k_scale, data);
-    cache.v_scale = check_scale(caches.v_scale, data);
+    cache.k_scale = check_scale(caches.k_scale, caches.key, kv_heads, device);
+    cache.v_scale = check_scale(caches.v_scale, caches.value, kv_heads, device);
   }
   return cache;
 }
@@ -96,6 +137,7 @@ void check_paged_layout(const CacheArguments& caches, int64_t key_pack, KvCache&
     caches.key.require_shape({cache.num_blocks, heads, head_size / key_pack, block, key_pack},
                              "[num_blocks, num_kv_heads, head_size / x, block_size, x]");
   }
+  cache.form = KvForm::kPaged;
   cache.key = paged(caches.key);
   cache.value = paged(caches.value);
 }
@@ -106,8 +148,29 @@ void check_flash_layout(const CacheArguments& caches, KvCache& cache) {
   cache.num_blocks = caches.key.size(0);
   caches.value.require_shape({cache.num_blocks, cache.block_size, cache.num_heads, cache.head_size},
                              kNames);
+  cache.form = KvForm::kFlash;
   cache.key = flash(caches.key);
   cache.value = flash(caches.value);
+}
+
+void check_unpaged_layout(const CacheArguments& caches, KvForm form, KvCache& cache) {
+  const bool packed = form == KvForm::kPacked;
+  const int64_t heads = cache.num_heads, head_size = cache.head_size;
+  const int64_t blocks = packed ? 1 : caches.key.size(0), slots = caches.key.size(packed ? 0 : 1);
+  for (const Tensor* side : {&caches.key, &caches.value}) {
+    if (packed) {
+      side->require_shape({slots, heads, head_size}, "[num_keys, num_kv_heads, head_size]");
+    } else {
+      side->require_shape({blocks, slots, heads, head_size},
+                          "[batch, length, num_kv_heads, head_size]");
+    }
+    side->require_dense_from(side->dim() - 1);
+    (side == &caches.key ? cache.key : cache.value) =
+        packed ? Cache{side->buffer(), 0, side->stride(1), side->stride(0)} : flash(*side);
+  }
+  cache.form = form;
+  cache.num_blocks = blocks;
+  cache.block_size = slots == 0 ? 0 : checked_size(slots, "the number of keys");
 }
 
 }  // namespace paged_attention::binding

@@ -17,19 +17,28 @@ struct CacheArguments {
   const Tensor& v_scale;
 };
 
-CacheFormat parse_format(std::string_view name, const char* argument);
+// The format that `name`, the value of `argument`, and the dtype of `stored` agree on.
+CacheFormat check_format(std::string_view name, const char* argument, const Tensor& stored,
+                         const DeviceScope& device);
+
+// uint8 or float8.
+bool holds_fp8(const Tensor& tensor);
 
 // Refuses a value that no fp8 number can be recovered from.
 float checked_fp8_scale(double value, std::string_view name);
 
-// Checks devices, dtypes and scales against `data`, the query or the new keys. Leaves the sizes
-// and strides of the result unset.
-KvCache check_cache_types(const CacheArguments& caches, const Tensor& data);
+// Checks devices, dtypes and scales against `data`, the query or the new keys. Leaves the strides
+// of the result unset, and all sizes but that of the heads.
+KvCache check_cache_types(const CacheArguments& caches, const Tensor& data, int32_t kv_heads,
+                          const DeviceScope& device);
 
 // Each of these checks the shapes and strides against cache.num_heads, head_size and block_size,
 // and fills in the rest of `cache`. `key_pack` is x.
 void check_paged_layout(const CacheArguments& caches, int64_t key_pack, KvCache& cache);
 void check_flash_layout(const CacheArguments& caches, KvCache& cache);
+
+// [rows, capacity, Hkv, D] or, packed, [tokens, Hkv, D]. This one sets cache.block_size too.
+void check_unpaged_layout(const CacheArguments& caches, KvForm form, KvCache& cache);
 
 // A positive size that fits the kernels' 32-bit fields.
 int32_t checked_size(int64_t value, std::string_view name);

@@ -23,7 +23,7 @@ void check_new_tokens(const Tensor& key, const Tensor& value, const Tensor& slot
   }
 }
 
-void store(Stack& stack, CacheLayout layout) {
+void store(Stack& stack, KvForm form) {
   const Tensor key = stack.tensor("key");
   const Tensor value = stack.tensor("value");
   const Tensor key_cache = stack.tensor("key_cache");
@@ -36,7 +36,6 @@ void store(Stack& stack, CacheLayout layout) {
   const DeviceScope device(key);
   StoreParams params;
   params.dtype = key.require_compute_dtype();
-  params.layout = layout;
   check_new_tokens(key, value, slots);
   params.key = key.buffer();
   params.value = value.buffer();
@@ -46,10 +45,10 @@ void store(Stack& stack, CacheLayout layout) {
   params.num_tokens = slots.size(0);
 
   const CacheArguments caches{key_cache, value_cache, kv_cache_dtype, k_scale, v_scale};
-  KvCache& cache = params.cache = check_cache_types(caches, key);
-  cache.num_heads = checked_size(key.size(1), "the number of heads in key");
+  const int32_t heads = checked_size(key.size(1), "the number of heads in key");
+  KvCache& cache = params.cache = check_cache_types(caches, key, heads, device);
   cache.head_size = checked_size(key.size(2), "the head size of key");
-  if (layout == CacheLayout::kPaged) {
+  if (form == KvForm::kPaged) {
     value_cache.require_shape({kAnySize, cache.num_heads, cache.head_size, kAnySize},
                               "[num_blocks, num_kv_heads, head_size, block_size]");
     cache.block_size = checked_size(value_cache.size(3), "the block size of value_cache");
@@ -62,17 +61,19 @@ void store(Stack& stack, CacheLayout layout) {
     cache.block_size = checked_size(key_cache.size(1), "the block size of key_cache");
     check_flash_layout(caches, cache);
   }
-  key_cache.require_distinct_elements();
-  value_cache.require_distinct_elements();
+  for (const Tensor* written : {&key_cache, &value_cache}) {
+    written->require_distinct_elements();
+    written->require_apart_from({&slots});
+  }
 
   if (params.num_tokens > 0) device.backend().store(params, device.launch());
 }
 
 }  // namespace
 
-void reshape_and_cache(Stack& stack) { store(stack, CacheLayout::kPaged); }
+void reshape_and_cache(Stack& stack) { store(stack, KvForm::kPaged); }
 
-void reshape_and_cache_flash(Stack& stack) { store(stack, CacheLayout::kFlash); }
+void reshape_and_cache_flash(Stack& stack) { store(stack, KvForm::kFlash); }
 
 void convert_fp8(Stack& stack) {
   // Messages use the names that the Python function gives these arguments.
@@ -83,20 +84,24 @@ void convert_fp8(Stack& stack) {
 
   const DeviceScope device(input);
   ConvertParams params;
-  if (kv_dtype == "auto") fail("kv_dtype must name an fp8 format, got \"auto\"");
-  params.format = parse_format(kv_dtype, "kv_dtype");
-  params.scale = checked_fp8_scale(scale, "scale");
   output.require_beside(input);
-  params.encode = !input.is(Scalar::kUInt8);
+  params.encode = !holds_fp8(input);
   params.dtype = (params.encode ? input : output).require_compute_dtype();
-  if (params.encode) output.require(Scalar::kUInt8);
+  const Tensor& narrow = params.encode ? output : input;
+  if (!holds_fp8(narrow))
+    fail("output must be uint8, got ", output.dtype_text(), "; a float8 dtype serves too");
+  if (kv_dtype == "auto" && narrow.is(Scalar::kUInt8)) {
+    fail("kv_dtype must name an fp8 format, got \"auto\"");
+  }
+  params.format = check_format(kv_dtype, "kv_dtype", narrow, device);
+  params.scale = checked_fp8_scale(scale, "scale");
   params.count = input.numel();
   if (output.numel() != params.count) {
     fail("output must have ", params.count, " elements like input, got ", output.numel());
   }
   input.require_dense_from(0);
   output.require_dense_from(0);
-  if (output.overlaps(input)) fail("output must not overlap input");
+  output.require_apart_from({&input});
   params.output = output.buffer();
   params.input = input.buffer();
 

@@ -6,6 +6,9 @@
 
 #include <cstdint>
 
+#include "rules/mask.h"
+#include "rules/rows.h"
+
 namespace paged_attention {
 
 // Tokens in one partition of paged_attention_v2's buffers.
@@ -28,39 +31,40 @@ struct Buffer {
   void* tensor = nullptr;  // torch's opaque handle, which Metal binds in place of a pointer
 };
 
-// An fp8 scale: the float32 in `memory` if that is present, else `value`.
+// An fp8 scale: a float32 in `memory` if that is present, else `value`.
 struct Scale {
   Buffer memory;
   float value = 1.0f;
+  int32_t head_stride = 0;  // 1 if `memory` has a scale for each KV head
 };
 
-// A key or value cache. What lies under one head of one block (paged) or one head of one token
-// (flash) is dense. Base and strides are aligned as Limits::cache_alignment asks, for attention.
+// The last three are all [N, B, Hkv, D] in memory. They differ in how a sequence finds its keys.
+enum class KvForm : int32_t {
+  kPaged,   // blocks from a table
+  kFlash,   // blocks from a table
+  kDense,   // one block for each sequence
+  kPacked,  // one block, which holds the sequences one after another
+};
+
+// A key or value cache. What lies under one head of one block (paged) or else one head of one
+// token is dense. Base and strides are aligned as Limits::cache_alignment asks, for attention.
 struct Cache {
   Buffer memory;
   int64_t block_stride = 0;
   int64_t head_stride = 0;
-  int64_t token_stride = 0;  // flash layout only
+  int64_t token_stride = 0;  // not in the paged form
 };
 
 struct KvCache {
-  Cache key;    // paged: [N, Hkv, D / x, B, x] with x = 16 bytes; flash: [N, B, Hkv, D]
-  Cache value;  // paged: [N, Hkv, D, B]; flash: [N, B, Hkv, D]
+  Cache key;    // paged: [N, Hkv, D / x, B, x] with x = 16 bytes
+  Cache value;  // paged: [N, Hkv, D, B]
+  KvForm form = KvForm::kPaged;
   CacheFormat format = CacheFormat::kNative;
   Scale k_scale, v_scale;  // 1 under kNative
   int64_t num_blocks = 0;
   int32_t num_heads = 0;
   int32_t head_size = 0;
-  int32_t block_size = 0;
-};
-
-// Block-sparse attention, on when vert_stride > 1. Then block_size is positive.
-struct Sparsity {
-  int64_t tp_rank = 0;
-  int64_t local_blocks = 0;
-  int64_t vert_stride = 0;
-  int64_t block_size = 0;
-  int64_t head_sliding_step = 0;
+  int32_t block_size = 0;  // may be 0 in the dense and packed forms
 };
 
 // paged_attention_v2's dense outputs, with `count` entries for each sequence and head.
@@ -71,45 +75,69 @@ struct Partitions {
   int64_t count = 0;  // at least ceil(max_seq_len / kPartitionSize)
 };
 
-// One call of v1, v2 or decode. There is at least one sequence and one head.
+// Keys and values, [S, tokens, Hkv, D] each, that are stored behind each sequence's own first.
+struct Appended {
+  Buffer key, value;
+  RowStrides key_strides, value_strides;
+  int32_t tokens = 0;
+};
+
+// What the caller calls the arguments whose values the backend checks.
+struct IndexNames {
+  const char* block_tables = "block_tables";
+  const char* seq_lens = "seq_lens";
+  const char* max_query_len = "max_query_len";
+  const char* length_rule = "from 0 to the longest length that max_seq_len and block_tables allow";
+};
+
+// One call of any attention function. There is at least one head, and one sequence or token.
 struct AttentionParams {
   DType dtype = DType::kFloat32;
-  Buffer out;    // dense [S, H, D], aligned to its element only
-  Buffer query;  // [S, H, D], dense but for dim 0, aligned to its element only
-  int64_t query_stride = 0;
+  Buffer out;    // dense [num_tokens, H, D], aligned to its element only
+  Buffer query;  // each head is dense, and aligned to its element only
+  Buffer lse;    // optional, float32
+  RowStrides out_strides, query_strides, lse_strides;
   int64_t num_seqs = 0;
+  int64_t num_tokens = 0;  // those from the last query offset on are padding
   int32_t num_heads = 0;
   KvCache cache;
 
-  // The backend checks the values in these two: see Backend.
-  Buffer block_tables;  // int32 [S, M], dense but for dim 0
+  // The backend checks the values in these int32 tensors, through rules/sequence.h. All are
+  // optional, and dense but for dim 0 of the table.
+  Buffer query_offsets;       // [S + 1]
+  int32_t max_query_len = 1;  // without offsets, the tokens of every sequence
+  Buffer block_tables;        // [S, M]; in the dense form M is 1
   int64_t table_stride = 0;
-  Buffer seq_lens;          // dense int32 [S]
-  int64_t max_seq_len = 0;  // at most M * B, and may be 0; a longer or negative length is bad
+  Buffer seq_lens;          // [S]
+  Buffer key_offsets;       // [S + 1], in place of seq_lens
+  int64_t common_len = 0;   // in place of both
+  Buffer left_pads;         // [S], the slots that a dense sequence skips
+  int64_t max_seq_len = 0;  // at most M * B and 2^31 - 1, and may be 0; a longer length is bad
+  bool negative_len_pads = false;  // else a negative length is bad
+  IndexNames names;
+  Appended appended;
 
   float scale = 1.0f;
-  Buffer alibi_slopes;  // optional, dense float32 [H]
+  Window window;
+  float softcap = 0.0f;       // 0: none
+  Buffer alibi_slopes;        // optional, float32 [S, H]
+  int64_t slopes_stride = 0;  // of dim 0
+  Buffer sinks;               // optional, dense [H]
+  DType sinks_dtype = DType::kFloat32;
+
+  // v1 and v2, which have one token for each sequence, the paged form, and no window or sinks.
   Sparsity sparsity;
   Partitions partitions;  // v2 only
-
-  // decode only; never combined with sparsity or partitions.
-  int64_t window = 0;    // 0: none
-  float softcap = 0.0f;  // 0: none
-  Buffer sinks;          // optional, dense float32 [H]
-  Buffer lse;            // optional, dense float32 [S, H]
 };
-
-enum class CacheLayout : int32_t { kPaged, kFlash };
 
 // One call of reshape_and_cache or reshape_and_cache_flash, with at least one token.
 struct StoreParams {
   DType dtype = DType::kFloat32;
-  CacheLayout layout = CacheLayout::kPaged;
   Buffer key, value;  // [T, Hkv, D], dense but for dim 0, aligned to their element only
   int64_t key_stride = 0, value_stride = 0;
   Buffer slots;  // dense int64 [T]; negative means padding
   int64_t num_tokens = 0;
-  KvCache cache;
+  KvCache cache;         // paged or flash
   int32_t key_pack = 0;  // x of the paged key cache, taken from its shape
 };
 
@@ -161,13 +189,27 @@ struct Launch {
   void (*parallel_for)(int64_t count, Body body, void* context) = nullptr;
 };
 
-// What a backend's attention takes. The binding refuses the rest.
+// What a backend takes. The binding refuses the rest.
 struct Limits {
   bool (*head_size)(int64_t);
-  bool (*block_size)(int64_t);
-  const char* head_sizes;  // the two rules in words, for messages
+  bool (*block_size)(int64_t);  // of the paged form
+  const char* head_sizes;       // the two rules in words, for messages
   const char* block_sizes;
   int32_t cache_alignment;  // bytes
+  // If false, it takes one token for each sequence over the paged form, with one scale for each
+  // cache, the same slopes for every sequence, and float32 sinks.
+  bool whole_requests = false;
+  bool (*e4m3_is_fnuz)(const Launch&) = nullptr;  // null: never
+};
+
+// Scratch memory from torch's allocator, which lives until the call returns.
+class Workspace {
+ public:
+  // At most once in a call. Uninitialised and aligned to 64 bytes; absent for 0 bytes.
+  virtual Buffer take(int64_t bytes) = 0;
+
+ protected:
+  ~Workspace() = default;
 };
 
 // Errors are std::runtime_error. The CPU throws for a length, block, slot or pair out of range
@@ -176,11 +218,7 @@ class Backend {
  public:
   virtual Limits limits() const = 0;
 
-  // Scratch memory for this call. The binding takes it from torch, uninitialised and aligned to
-  // 64 bytes, and passes an absent Buffer for 0.
-  virtual int64_t workspace_bytes(const AttentionParams&, const Launch&) const = 0;
-  virtual void attention(const AttentionParams&, Buffer workspace, const Launch&) const = 0;
-
+  virtual void attention(const AttentionParams&, Workspace&, const Launch&) const = 0;
   virtual void store(const StoreParams&, const Launch&) const = 0;
   virtual void copy_blocks(const CopyParams&, const Launch&) const = 0;
   virtual void swap_blocks(const SwapParams&, const Launch&) const = 0;

@@ -60,6 +60,9 @@ std::optional<int64_t> Stack::optional_integer() {
   return bits ? std::optional(from_bits<int64_t>(*bits)) : std::nullopt;
 }
 
+// Torch sets the first byte alone.
+bool Stack::boolean() { return (*next_++ & 0xFF) != 0; }
+
 double Stack::real() { return from_bits<double>(*next_++); }
 
 std::optional<double> Stack::optional_real() {
@@ -111,6 +114,13 @@ void get_max_shared_memory(Stack& stack) { get_device_attribute(stack); }
 
 void get_cpu_isa(Stack& stack) { stack.set_result(cpu_isa()); }
 
+// What a backward pass calls. As an op it waits to be run, where Python would raise while traced.
+void refuse_backward(Stack& stack) {
+  const Tensor gradient = stack.tensor("gradient");
+  fail("paged_attention.", stack.text(), " has no backward pass; call it under torch.no_grad(), ",
+       "or train with torch's scaled_dot_product_attention");
+}
+
 using BoxedKernel = void (*)(StableIValue*, uint64_t, uint64_t);
 
 template <void (*op)(Stack&)>
@@ -127,10 +137,23 @@ struct Op {
 
 #define ATTENTION_PARAMETERS                                                                \
   "Tensor query, Tensor key_cache, Tensor value_cache, int num_kv_heads, float scale, "     \
-  "Tensor block_tables, Tensor seq_lens, int block_size, int max_seq_len, "                 \
+  "Tensor block_tables, Tensor seq_lens, int block_size, SymInt max_seq_len, "              \
   "Tensor? alibi_slopes, str kv_cache_dtype, Tensor k_scale, Tensor v_scale, int tp_rank, " \
   "int blocksparse_local_blocks, int blocksparse_vert_stride, int blocksparse_block_size, " \
   "int blocksparse_head_sliding_step"
+
+// Sizes that change from call to call are SymInt, so that torch.compile does not fix them.
+#define RESULTS "(Tensor! out, Tensor!? lse, "
+#define FLASH_OPTIONS                                                            \
+  "float? softmax_scale, bool causal, SymInt window_left, SymInt window_right, " \
+  "float? softcap, Tensor? alibi_slopes, Tensor? s_aux) -> ()"
+#define CACHED_PARAMETERS                                                \
+  "Tensor? k, Tensor? v, Tensor? cache_seqlens, SymInt? common_length, " \
+  "Tensor? cache_batch_idx, Tensor? cache_leftpad, Tensor? block_table, " FLASH_OPTIONS
+
+constexpr char kPlainSignature[] =
+    "(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_tables, Tensor seq_lens, "
+    "float? scale) -> Tensor";
 
 constexpr char kStoreSignature[] =
     "(Tensor key, Tensor value, Tensor! key_cache, Tensor! value_cache, Tensor slot_mapping, "
@@ -144,15 +167,32 @@ constexpr Op kTensorOps[] = {
      ") -> ()",
      boxed<paged_attention_v2>},
     {"decode",
-     "(Tensor! out, Tensor!? lse, Tensor query, Tensor key_cache, Tensor value_cache, "
-     "Tensor block_tables, Tensor seq_lens, float? scale, Tensor? alibi_slopes, int? window, "
+     RESULTS
+     "Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_tables, "
+     "Tensor seq_lens, float? scale, bool flash, Tensor? alibi_slopes, SymInt? window, "
      "float? softcap, Tensor? sinks, str kv_cache_dtype, Tensor? k_scale, Tensor? v_scale) -> ()",
      boxed<decode>},
     // Torch charges for each argument, None included, so the usual call has a short form.
-    {"decode_plain",
-     "(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_tables, Tensor seq_lens, "
-     "float? scale) -> Tensor",
-     boxed<decode_plain>},
+    {"decode_plain", kPlainSignature, boxed<decode_plain>},
+    {"decode_plain.flash", kPlainSignature, boxed<decode_plain_flash>},
+    // One op, with an overload for each way in which callers spell its arguments.
+    {"attend",
+     RESULTS "Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_tables, "
+             "Tensor seq_lens, Tensor cu_seqlens_q, bool flash, SymInt? max_query_len, "
+             "str kv_cache_dtype, Tensor? k_scale, Tensor? v_scale, float? scale, bool causal, "
+             "SymInt window_left, SymInt window_right, float? softcap, Tensor? alibi_slopes, "
+             "Tensor? sinks) -> ()",
+     boxed<attend>},
+    {"attend.dense", RESULTS "Tensor q, Tensor k, Tensor v, " FLASH_OPTIONS, boxed<attend_dense>},
+    {"attend.packed",
+     RESULTS "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
+             "SymInt max_seqlen_q, SymInt max_seqlen_k, Tensor? block_table, " FLASH_OPTIONS,
+     boxed<attend_packed>},
+    {"attend.cached", RESULTS "Tensor q, Tensor k_cache, Tensor v_cache, " CACHED_PARAMETERS,
+     boxed<attend_cached>},
+    {"attend.appending", RESULTS "Tensor q, Tensor! k_cache, Tensor! v_cache, " CACHED_PARAMETERS,
+     boxed<attend_cached>},
+    {"refuse_backward", "(Tensor gradient, str function) -> Tensor", boxed<refuse_backward>},
     {"reshape_and_cache", kStoreSignature, boxed<reshape_and_cache>},
     {"reshape_and_cache_flash", kStoreSignature, boxed<reshape_and_cache_flash>},
     {"copy_blocks",

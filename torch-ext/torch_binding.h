@@ -22,6 +22,7 @@ class Stack {
   std::vector<Tensor> tensor_list(const char* name);
   int64_t integer();
   std::optional<int64_t> optional_integer();
+  bool boolean();
   double real();
   std::optional<double> optional_real();
   std::string text();
@@ -37,11 +38,18 @@ class Stack {
   uint64_t* next_;
 };
 
-// attention_ops.cpp
+// decode_ops.cpp
 void paged_attention_v1(Stack& stack);
 void paged_attention_v2(Stack& stack);
 void decode(Stack& stack);
 void decode_plain(Stack& stack);
+void decode_plain_flash(Stack& stack);
+
+// attend_ops.cpp
+void attend(Stack& stack);
+void attend_dense(Stack& stack);
+void attend_packed(Stack& stack);
+void attend_cached(Stack& stack);
 
 // cache_ops.cpp
 void reshape_and_cache(Stack& stack);

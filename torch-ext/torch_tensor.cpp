@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <utility>
-#include <vector>
 
 #include "op_error.h"
 
@@ -13,9 +12,12 @@ namespace {
 
 int32_t dtype_code(Scalar scalar) {
   // In the order of Scalar.
-  static const int32_t codes[] = {aoti_torch_dtype_float32(),  aoti_torch_dtype_float16(),
-                                  aoti_torch_dtype_bfloat16(), aoti_torch_dtype_uint8(),
-                                  aoti_torch_dtype_int32(),    aoti_torch_dtype_int64()};
+  static const int32_t codes[] = {
+      aoti_torch_dtype_float32(),       aoti_torch_dtype_float16(),
+      aoti_torch_dtype_bfloat16(),      aoti_torch_dtype_uint8(),
+      aoti_torch_dtype_int32(),         aoti_torch_dtype_int64(),
+      aoti_torch_dtype_float8_e4m3fn(), aoti_torch_dtype_float8_e4m3fnuz(),
+      aoti_torch_dtype_float8_e5m2()};
   return codes[static_cast<int>(scalar)];
 }
 
@@ -71,6 +73,10 @@ Tensor::Tensor(AtenTensorHandle handle, const char* name, int64_t list_index) no
   // The dispatcher sends only strided tensors here, so only this call can fail. It then leaves
   // the pointer null, which require_present reports.
   aoti_torch_get_data_ptr(handle, &meta_.data);
+  meta_.element_bytes = aoti_torch_dtype_element_size(meta_.dtype);
+  int64_t last = 0;
+  for (int64_t d = 0; d < dim(); ++d) last += (size(d) - 1) * stride(d);
+  meta_.span_bytes = numel() == 0 ? 0 : (last + 1) * element_bytes();
 }
 
 Tensor::Tensor(Tensor&& other) noexcept
@@ -95,11 +101,11 @@ Tensor Tensor::scratch(int64_t bytes) const {
 
 Tensor Tensor::empty_like(const Tensor& beside, const char* name) const {
   AtenTensorHandle handle = nullptr;
-  std::vector<int64_t> strides(dim(), 1);
+  int64_t strides[] = {1, 1, 1, 1};
   for (int64_t d = dim() - 1; d > 0; --d)
     strides[d - 1] = strides[d] * std::max<int64_t>(size(d), 1);
-  if (aoti_torch_empty_strided(dim(), meta_.sizes, strides.data(), meta_.dtype,
-                               beside.meta_.device_type, beside.meta_.device_index, &handle) != 0) {
+  if (aoti_torch_empty_strided(dim(), meta_.sizes, strides, meta_.dtype, beside.meta_.device_type,
+                               beside.meta_.device_index, &handle) != 0) {
     fail("out of memory: cannot allocate ", name, " on ", beside.device_text());
   }
   return Tensor(handle, name);
@@ -125,8 +131,6 @@ int64_t Tensor::numel() const {
   for (int64_t d = 0; d < dim(); ++d) count *= size(d);
   return count;
 }
-
-int64_t Tensor::element_bytes() const { return aoti_torch_dtype_element_size(meta_.dtype); }
 
 bool Tensor::is(Scalar scalar) const { return meta_.dtype == dtype_code(scalar); }
 
@@ -165,19 +169,37 @@ bool Tensor::dense_from(int64_t first_dim) const {
   return true;
 }
 
-int64_t Tensor::span_bytes() const {
-  if (numel() == 0) return 0;
-  int64_t last = 0;
-  for (int64_t d = 0; d < dim(); ++d) last += (size(d) - 1) * stride(d);
-  return (last + 1) * element_bytes();
+// Looks from `begin` to `end` in a slice that spans `span` bytes. The slice has an index in each
+// dimension whose bit is set in `done_dims`.
+bool Tensor::has_byte_in(int64_t begin, int64_t end, int64_t done_dims, int64_t span) const {
+  if (end <= 0 || begin >= span) return false;
+  if (begin <= 0 || end >= span) return true;
+  int64_t widest = -1;
+  for (int64_t d = 0; d < std::min<int64_t>(dim(), 63); ++d) {
+    if (!(done_dims >> d & 1) && stride(d) > (widest < 0 ? 0 : stride(widest))) widest = d;
+  }
+  if (widest < 0) return true;
+  const int64_t step = stride(widest) * element_bytes(), inner = span - (size(widest) - 1) * step;
+  const int64_t last = std::min(size(widest) - 1, (end - 1) / step);
+  for (int64_t i = std::max<int64_t>(begin - inner, 0) / step; i <= last; ++i) {
+    if (has_byte_in(begin - i * step, end - i * step, done_dims | int64_t{1} << widest, inner)) {
+      return true;
+    }
+  }
+  return false;
 }
 
 bool Tensor::overlaps(const Tensor& other) const {
+  if (meta_.span_bytes == 0 || other.meta_.span_bytes == 0) return false;
+  const int64_t begin =
+      reinterpret_cast<intptr_t>(other.meta_.data) - reinterpret_cast<intptr_t>(meta_.data);
+  if (begin >= meta_.span_bytes || -begin >= other.meta_.span_bytes) return false;
   // An MPS data pointer names a buffer object, not an address in it.
-  if (device_kind() == DeviceKind::kMps) return false;
-  const auto mine = reinterpret_cast<uintptr_t>(meta_.data);
-  const auto theirs = reinterpret_cast<uintptr_t>(other.meta_.data);
-  return mine < theirs + other.span_bytes() && theirs < mine + span_bytes();
+  if (!same_device(other) || device_kind() == DeviceKind::kMps) return false;
+  if (dense_from(0)) {
+    return other.has_byte_in(-begin, meta_.span_bytes - begin, 0, other.meta_.span_bytes);
+  }
+  return has_byte_in(begin, begin + other.meta_.span_bytes, 0, meta_.span_bytes);
 }
 
 std::string Tensor::shape_text() const { return list_text(meta_.sizes, dim()); }
@@ -191,7 +213,15 @@ std::string Tensor::device_text() const {
 
 void Tensor::require_present() const {
   if (!present()) fail(name(), " must be a tensor, got None");
-  if (meta_.data == nullptr && numel() > 0) fail(name(), " has no memory: its storage was freed");
+  if (meta_.span_bytes == 0) return;
+  int64_t stored = 0, skipped = 0;
+  if (meta_.data != nullptr) {
+    aoti_torch_get_storage_size(handle_, &stored);
+    aoti_torch_get_storage_offset(handle_, &skipped);
+  }
+  if (stored < skipped * element_bytes() + meta_.span_bytes) {
+    fail(name(), " has no memory: its storage was freed or shrunk");
+  }
 }
 
 void Tensor::require_beside(const Tensor& other) const {
@@ -250,6 +280,12 @@ void Tensor::require_distinct_elements() const {
   }
 }
 
+void Tensor::require_apart_from(std::initializer_list<const Tensor*> others) const {
+  for (const Tensor* other : others) {
+    if (overlaps(*other)) fail(name(), " must not overlap ", other->name());
+  }
+}
+
 void Tensor::require_dense(const Tensor& other, Scalar scalar, Shape shape,
                            std::string_view names) const {
   require_beside(other);
@@ -262,6 +298,13 @@ DeviceScope::DeviceScope(const Tensor& tensor) : target_(target_for(tensor)) {
   if (tensor.device_kind() == DeviceKind::kCuda &&
       aoti_torch_create_device_guard(tensor.device_index(), &guard_) != 0) {
     fail("cannot switch to ", tensor.device_text());
+  }
+}
+
+void DeviceScope::require_whole_requests(std::string_view what) const {
+  if (!backend().limits().whole_requests) {
+    fail(what, " is not supported on a GPU, whose kernels only decode over the paged layout; ",
+         "use CPU tensors");
   }
 }
 

@@ -15,7 +15,17 @@ struct DeviceGuardOpaque;
 
 namespace paged_attention::binding {
 
-enum class Scalar { kFloat32, kFloat16, kBFloat16, kUInt8, kInt32, kInt64 };
+enum class Scalar {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kUInt8,
+  kInt32,
+  kInt64,
+  kE4M3,
+  kE4M3Fnuz,
+  kE5M2,
+};
 
 using Shape = std::initializer_list<int64_t>;
 constexpr int64_t kAnySize = -1;
@@ -31,7 +41,8 @@ class Tensor {
 
   // Uninitialised memory from torch's allocator for this tensor's device. Absent for 0 bytes.
   Tensor scratch(int64_t bytes) const;
-  // Dense and uninitialised, with this tensor's shape and dtype, on the device of `beside`.
+  // Dense and uninitialised, with this tensor's shape and dtype, on the device of `beside`. For
+  // up to four dimensions.
   Tensor empty_like(const Tensor& beside, const char* name) const;
   Tensor copied_to_device_of(const Tensor& other) const;
   // Gives up the handle, for torch to own.
@@ -44,7 +55,7 @@ class Tensor {
   // Torch leaves the stride of a dimension of size 1 arbitrary. Nothing steps along it.
   int64_t stride(int64_t d) const { return size(d) > 1 ? meta_.strides[d] : 0; }
   int64_t numel() const;
-  int64_t element_bytes() const;
+  int64_t element_bytes() const { return meta_.element_bytes; }
   bool is(Scalar scalar) const;
   std::optional<DType> compute_dtype() const;
   DeviceKind device_kind() const;
@@ -55,6 +66,7 @@ class Tensor {
 
   bool has_shape(Shape shape) const;
   bool dense_from(int64_t first_dim) const;
+  // Exact if either tensor is contiguous. Else only the stretches that they span are compared.
   bool overlaps(const Tensor& other) const;
 
   std::string shape_text() const;
@@ -71,6 +83,7 @@ class Tensor {
   void require_shape(Shape shape, std::string_view names) const;
   void require_dense_from(int64_t first_dim) const;
   void require_distinct_elements() const;
+  void require_apart_from(std::initializer_list<const Tensor*> others) const;
   // All that a side input or output needs: beside `other`, of this type and shape, and dense.
   void require_dense(const Tensor& other, Scalar scalar, Shape shape, std::string_view names) const;
 
@@ -84,9 +97,11 @@ class Tensor {
     int32_t dtype = 0;
     int32_t device_type = 0;
     int32_t device_index = 0;
+    int64_t element_bytes = 0;
+    int64_t span_bytes = 0;  // from the first element to past the last
   };
 
-  int64_t span_bytes() const;
+  bool has_byte_in(int64_t begin, int64_t end, int64_t done_dims, int64_t span) const;
 
   AtenTensorOpaque* handle_;
   const char* name_;
@@ -104,6 +119,9 @@ class DeviceScope {
 
   const Backend& backend() const { return target_.backend; }
   const Launch& launch() const { return target_.launch; }
+
+  // Refuses `what` on a backend that only decodes.
+  void require_whole_requests(std::string_view what) const;
 
  private:
   Target target_;

@@ -18,6 +18,8 @@ enum hipMemcpyKind {
 };
 
 enum hipDeviceAttribute_t : uint32_t {
+  hipDeviceAttributeComputeCapabilityMajor = 23,
+  hipDeviceAttributeComputeCapabilityMinor = 61,
   hipDeviceAttributeMultiprocessorCount = 63,
   hipDeviceAttributeMaxSharedMemoryPerBlock = 74,
 };

@@ -7,12 +7,16 @@ namespace paged_attention::cpu {
 namespace {
 
 constexpr int kLanes = 2;
-constexpr int kHeadsForFourVectors = 2;
+constexpr int kRowsForFourVectors = 2;
+constexpr int kPanelVectors = 3;
+constexpr int kRegisterColumns = 4;
 
 using Floats = float __attribute__((vector_size(32)));
 using Quad = float __attribute__((vector_size(16)));
 using Bytes = uint8_t __attribute__((vector_size(32)));
 using HalfBytes = uint8_t __attribute__((vector_size(16)));
+using Bits = uint32_t __attribute__((vector_size(32)));
+using Shorts = uint16_t __attribute__((vector_size(16)));
 
 INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
 
@@ -83,6 +87,10 @@ INLINE void interleave(HalfBytes low, HalfBytes high, HalfBytes* out) {
   out[0] = (HalfBytes)_mm_unpacklo_epi8((__m128i)low, (__m128i)high);
   out[1] = (HalfBytes)_mm_unpackhi_epi8((__m128i)low, (__m128i)high);
 }
+
+INLINE Bits zero_extend(Shorts x) { return (Bits)_mm256_cvtepu16_epi32((__m128i)x); }
+INLINE Floats from_float16(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
+INLINE Shorts to_float16(Floats x) { return (Shorts)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
 }  // namespace
 }  // namespace paged_attention::cpu

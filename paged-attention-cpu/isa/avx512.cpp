@@ -7,12 +7,12 @@
 BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
 
 #include "isa/avx512.h"
-// The kernel is written in terms of the layer above.
-#include "kernel/kernel.h"
+// The kernels are written in terms of the layer above.
+#include "isa/kernels.h"
 
 namespace paged_attention::cpu {
 
-Kernel avx512_kernel(const AttentionParams& params) { return float_kernel(params); }
+const Kernels kAvx512 = FloatKernels<>::kTable;
 
 }  // namespace paged_attention::cpu
 

@@ -7,12 +7,16 @@ namespace paged_attention::cpu {
 namespace {
 
 constexpr int kLanes = 4;
-constexpr int kHeadsForFourVectors = 4;
+constexpr int kRowsForFourVectors = 4;
+constexpr int kPanelVectors = 3;
+constexpr int kRegisterColumns = 8;
 
 using Floats = float __attribute__((vector_size(64)));
 using Quad = float __attribute__((vector_size(16)));
 using Bytes = uint8_t __attribute__((vector_size(64)));
 using HalfBytes = uint8_t __attribute__((vector_size(32)));
+using Bits = uint32_t __attribute__((vector_size(64)));
+using Shorts = uint16_t __attribute__((vector_size(32)));
 
 INLINE Floats splat(float x) { return _mm512_set1_ps(x); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
@@ -81,6 +85,10 @@ INLINE void interleave(HalfBytes low, HalfBytes high, HalfBytes* out) {
   out[0] = (HalfBytes)_mm256_unpacklo_epi8((__m256i)low, (__m256i)high);
   out[1] = (HalfBytes)_mm256_unpackhi_epi8((__m256i)low, (__m256i)high);
 }
+
+INLINE Bits zero_extend(Shorts x) { return (Bits)_mm512_cvtepu16_epi32((__m256i)x); }
+INLINE Floats from_float16(Shorts x) { return _mm512_cvtph_ps((__m256i)x); }
+INLINE Shorts to_float16(Floats x) { return (Shorts)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
 }  // namespace
 }  // namespace paged_attention::cpu

@@ -7,8 +7,8 @@
 BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
 
 #include "isa/avx512.h"
-// The kernel is written in terms of the layer above.
-#include "kernel/kernel.h"
+// The kernels are written in terms of the layer above.
+#include "isa/kernels.h"
 
 namespace paged_attention::cpu {
 namespace {
@@ -22,9 +22,7 @@ struct Pairs {
 
 }  // namespace
 
-Kernel avx512_bf16_kernel(const AttentionParams& params) {
-  return is_bfloat16(params) ? attend<PairCodec<Pairs>> : avx512_kernel(params);
-}
+const Kernels kAvx512Bf16 = PairKernels<Pairs, kAvx512>::kTable;
 
 }  // namespace paged_attention::cpu
 

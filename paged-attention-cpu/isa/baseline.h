@@ -5,24 +5,24 @@
 
 #include "isa/target.h"
 
-#if defined(__clang__)
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a == b){__VA_ARGS__})
-#endif
-
 namespace paged_attention::cpu {
 namespace {
 
 constexpr int kLanes = 1;
 
-// Up to this many heads, the sums over four cache vectors are best kept in registers at once.
-constexpr int kHeadsForFourVectors = 1;
+// Up to this many rows, the sums over four cache vectors are best kept in registers at once.
+constexpr int kRowsForFourVectors = 1;
+
+// The sums that the prefill kernel keeps in registers: vectors of rows, times columns.
+constexpr int kPanelVectors = 2;
+constexpr int kRegisterColumns = 4;
 
 using Floats = float __attribute__((vector_size(16)));
 using Quad = Floats;  // one lane of floats
 using Bytes = uint8_t __attribute__((vector_size(16)));
 using HalfBytes = Bytes;  // what float16 is widened from: half a vector, but at least a lane
+using Bits = uint32_t __attribute__((vector_size(16)));
+using Shorts = uint16_t __attribute__((vector_size(8)));
 using Halves = uint16_t __attribute__((vector_size(16)));
 using Words = int32_t __attribute__((vector_size(16)));
 
@@ -90,6 +90,21 @@ INLINE void widen(Float16, Bytes x, Floats* out) {
 INLINE void interleave(Bytes low, Bytes high, Bytes* out) {
   out[0] = SHUFFLE(low, high, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
   out[1] = SHUFFLE(low, high, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+}
+
+// Conversions that keep the order of the elements.
+INLINE Bits zero_extend(Shorts x) { return __builtin_convertvector(x, Bits); }
+
+INLINE Floats from_float16(Shorts x) {
+  Floats out[2];
+  widen(Float16{}, (Bytes)Halves{x[0], x[1], x[2], x[3]}, out);
+  return out[0];
+}
+
+INLINE Shorts to_float16(Floats x) {
+  Shorts halves;
+  for (int i = 0; i < 4; ++i) halves[i] = from_float<Float16>(x[i]).bits;
+  return halves;
 }
 
 }  // namespace

@@ -6,12 +6,12 @@
 
 // Every 64-bit Arm processor has NEON.
 #include "isa/neon.h"
-// The kernel is written in terms of the layer above.
-#include "kernel/kernel.h"
+// The kernels are written in terms of the layer above.
+#include "isa/kernels.h"
 
 namespace paged_attention::cpu {
 
-Kernel neon_kernel(const AttentionParams& params) { return float_kernel(params); }
+const Kernels kNeon = FloatKernels<>::kTable;
 
 }  // namespace paged_attention::cpu
 

@@ -7,12 +7,16 @@ namespace paged_attention::cpu {
 namespace {
 
 constexpr int kLanes = 1;
-constexpr int kHeadsForFourVectors = 4;
+constexpr int kRowsForFourVectors = 4;
+constexpr int kPanelVectors = 3;
+constexpr int kRegisterColumns = 8;
 
 using Floats = float32x4_t;
 using Quad = float32x4_t;
 using Bytes = uint8x16_t;
 using HalfBytes = Bytes;
+using Bits = uint32_t __attribute__((vector_size(16)));
+using Shorts = uint16_t __attribute__((vector_size(8)));
 
 INLINE Floats splat(float x) { return vdupq_n_f32(x); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return vfmaq_f32(sum, a, b); }
@@ -60,6 +64,10 @@ INLINE void interleave(Bytes low, Bytes high, Bytes* out) {
   out[0] = vzip1q_u8(low, high);
   out[1] = vzip2q_u8(low, high);
 }
+
+INLINE Bits zero_extend(Shorts x) { return (Bits)vmovl_u16((uint16x4_t)x); }
+INLINE Floats from_float16(Shorts x) { return vcvt_f32_f16((float16x4_t)x); }
+INLINE Shorts to_float16(Floats x) { return (Shorts)vcvt_f16_f32(x); }
 
 }  // namespace
 }  // namespace paged_attention::cpu

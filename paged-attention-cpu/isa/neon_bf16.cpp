@@ -11,8 +11,8 @@ BEGIN_TARGET("arch=armv8.2-a+bf16")
 #endif
 
 #include "isa/neon.h"
-// The kernel is written in terms of the layer above.
-#include "kernel/kernel.h"
+// The kernels are written in terms of the layer above.
+#include "isa/kernels.h"
 
 namespace paged_attention::cpu {
 namespace {
@@ -26,9 +26,7 @@ struct Pairs {
 
 }  // namespace
 
-Kernel neon_bf16_kernel(const AttentionParams& params) {
-  return is_bfloat16(params) ? attend<PairCodec<Pairs>> : neon_kernel(params);
-}
+const Kernels kNeonBf16 = PairKernels<Pairs, kNeon>::kTable;
 
 }  // namespace paged_attention::cpu
 

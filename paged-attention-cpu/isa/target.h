@@ -12,12 +12,15 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "formats.h"
 #include "isa.h"
-#include "kernel/tile.h"
 #include "kernel_api.h"
+#include "results.h"
+#include "rules/address.h"
 #include "span.h"
+#include "tiles.h"
 
 #define PRAGMA(text) _Pragma(#text)
 
@@ -29,6 +32,12 @@
 // gcc instantiates templates at the end of the file, and their lambdas need the target there.
 #define BEGIN_TARGET(features) PRAGMA(GCC target(features))
 #define END_TARGET
+#endif
+
+#if defined(__clang__)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a == b){__VA_ARGS__})
 #endif
 
 // Arrays of vectors stay in registers only if their functions are inlined and their loops unrolled.

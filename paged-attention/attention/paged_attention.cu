@@ -19,7 +19,7 @@ uint32_t cap(int64_t value, int64_t limit) {
 }
 
 uint32_t window_of(const AttentionParams& params) {
-  return params.window > 0 ? cap(params.window, INT32_MAX) : INT32_MAX;
+  return cap(int64_t(params.window.left) + 1, INT32_MAX);
 }
 
 AttentionKernel choose_kernel(const AttentionParams& params, [[maybe_unused]] const Launch& where) {
@@ -72,7 +72,7 @@ SparsePattern reduce_sparsity(const AttentionParams& params) {
   const __int128 step = sparsity.head_sliding_step;
   const __int128 heads = pattern.by_kv_head ? params.cache.num_heads : params.num_heads;
   pattern.shift_per_head = reduce(pattern.by_kv_head ? -step : step);
-  pattern.shift = reduce(1 + __int128(reduce(sparsity.tp_rank * heads)) * pattern.shift_per_head);
+  pattern.shift = reduce(1 + __int128(reduce(heads * sparsity.tp_rank)) * pattern.shift_per_head);
   pattern.block_size = cap(sparsity.block_size, INT32_MAX);
   pattern.local_blocks = cap(sparsity.local_blocks, INT32_MAX);
   return pattern;
@@ -104,7 +104,7 @@ AttentionArgs make_args(const AttentionParams& params, const Plan& plan, Buffer 
   AttentionArgs args{};
   args.out = params.out.data;
   args.query = params.query.data;
-  args.query_stride = params.query_stride;
+  args.query_stride = params.query_strides.origin;
   args.keys = in_bytes(cache.key);
   args.values = in_bytes(cache.value);
   args.block_tables = static_cast<const int32_t*>(params.block_tables.data);
@@ -138,17 +138,18 @@ AttentionArgs make_args(const AttentionParams& params, const Plan& plan, Buffer 
 Limits GpuBackend::limits() const {
   return {[](int64_t size) { return size > 0 && size <= kMaxHeadSize && size % 8 == 0; },
           [](int64_t size) { return size == 8 || size == 16 || size == 32; },
-          "a multiple of 8 up to 256", "8, 16 or 32", sizeof(Chunk)};
+          "a multiple of 8 up to 256",
+          "8, 16 or 32",
+          sizeof(Chunk),
+          false,
+          has_fnuz};
 }
 
-int64_t GpuBackend::workspace_bytes(const AttentionParams& params, const Launch& where) const {
-  return make_plan(params, where).workspace_slots * (params.cache.head_size + 2) * sizeof(float);
-}
-
-void GpuBackend::attention(const AttentionParams& params, Buffer workspace,
+void GpuBackend::attention(const AttentionParams& params, Workspace& workspace,
                            const Launch& where) const {
   const Plan plan = make_plan(params, where);
-  AttentionArgs args = make_args(params, plan, workspace);
+  const int64_t bytes = plan.workspace_slots * (params.cache.head_size + 2) * sizeof(float);
+  AttentionArgs args = make_args(params, plan, workspace.take(bytes));
   const int64_t head_sets = int64_t(params.cache.num_heads) * plan.sets_per_group;
   for (; args.first_sequence < params.num_seqs; args.first_sequence += kMaxGridYZ) {
     const int64_t sequences = lesser(params.num_seqs - args.first_sequence, kMaxGridYZ);

@@ -23,8 +23,7 @@ def start_driver():
             command, forced, expected = DRIVERS[name]
             running[name] = Driver(command(), forced)
             assert running[name].isa == expected
-        running[name].threads = 2
-        return backends.Backend(name, running[name])
+        return running[name].activate(name)
 
     yield start
     for driver in running.values():
@@ -54,4 +53,4 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def isa(request, start_driver, monkeypatch):
     name = request.param
-    return start_driver(name) if name in DRIVERS else backends.activate(name, monkeypatch)
+    return start_driver(name)[0] if name in DRIVERS else backends.activate(name, monkeypatch)

@@ -1,34 +1,29 @@
-// Runs attention calls that arrive on stdin, without torch. driver.py is the other end.
+// Runs the calls that arrive on stdin, without torch. remote.cpp is the other end.
 //
 // Each buffer ends at a page that cannot be touched, so a read or write past it is a crash.
 #include <sys/mman.h>
-#include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <numeric>
+#include <optional>
 
 #include "attention.h"
+#include "cache_ops.h"
 #include "isa.h"
+#include "plan.h"
+#include "sequences.h"
+#include "wire.h"
 
 using namespace paged_attention;
 
 // The real library tests this one.
-cpu::Kernel cpu::baseline_kernel(const AttentionParams&) { std::abort(); }
+const cpu::Kernels cpu::kBaseline{};
 
 namespace {
-
-void receive(void* to, size_t size) {
-  if (std::fread(to, 1, size, stdin) != size) std::exit(0);
-}
-
-template <typename T = int64_t>
-T next() {
-  T value;
-  receive(&value, sizeof(value));
-  return value;
-}
 
 class Guarded {
  public:
@@ -56,49 +51,57 @@ void backwards(int64_t count, Launch::Body body, void* context) {
   while (count-- > 0) body(context, count, count + 1);
 }
 
-void serve_call() {
-  AttentionParams p;
-  KvCache& cache = p.cache;
-  Sparsity& sparsity = p.sparsity;
-  Launch launch;
-  launch.parallel_for = backwards;
-  p.dtype = static_cast<DType>(next());
-  cache.format = static_cast<CacheFormat>(next());
-  for (int32_t* field :
-       {&launch.threads, &p.num_heads, &cache.num_heads, &cache.head_size, &cache.block_size}) {
-    *field = static_cast<int32_t>(next());
-  }
-  for (int64_t* field :
-       {&p.num_seqs, &cache.num_blocks, &p.table_stride, &p.partitions.count, &p.window,
-        &sparsity.tp_rank, &sparsity.local_blocks, &sparsity.vert_stride, &sparsity.block_size,
-        &sparsity.head_sliding_step}) {
-    *field = next();
-  }
-  for (float* field : {&p.scale, &p.softcap, &cache.k_scale.value, &cache.v_scale.value}) {
-    *field = next<float>();
-  }
-  p.query_stride = p.num_heads * cache.head_size;
-  p.max_seq_len = p.table_stride * cache.block_size;
-  for (Cache* side : {&cache.key, &cache.value}) {
-    side->head_stride = cache.head_size * cache.block_size;
-    side->block_stride = side->head_stride * cache.num_heads;
-  }
+struct GuardedWorkspace final : Workspace {
+  Buffer take(int64_t bytes) override { return {memory.emplace(bytes).data}; }
+  std::optional<Guarded> memory;
+};
 
-  constexpr int kOutputs = 5;
+// Each task goes to the thread that is free first. Its work is counted anew, as pairs of row and
+// key.
+void describe_plan(const AttentionParams& p, const Launch& launch, wire::Reply& reply) {
+  const std::vector<Sequence> sequences = cpu::checked_sequences(p);
+  const cpu::Plan plan = cpu::make_plan(p, sequences, launch);
+  std::vector<double> loads(launch.threads);
+  for (const cpu::Task& task : plan.tasks) {
+    double& load = *std::min_element(loads.begin(), loads.begin() + plan.threads);
+    for (int64_t i = task.begin; i < task.end; ++i) {
+      const cpu::Span& span = plan.steps[i].span;
+      load += static_cast<double>(span.rows) * (span.keys.end - span.keys.begin);
+    }
+  }
+  const double mean = std::accumulate(loads.begin(), loads.end(), 0.0) / launch.threads;
+  reply.busiest = *std::max_element(loads.begin(), loads.end()) / mean;
+  const int row_floats = cpu::Sums::floats(cpu::padded_channels(p.cache.head_size));
+  reply.workspace_bytes = plan.threads * plan.scratch_bytes + plan.part_rows * row_floats * 4 +
+                          plan.steps.size() * (sizeof(cpu::Step) + sizeof(cpu::Task));
+}
+
+template <typename Params, typename Run>
+void serve(Run run) {
+  Params params;
+  wire::move_all(read, STDIN_FILENO, &params);
+  const wire::Tensors tensors = wire::tensors_of(params);
   std::deque<Guarded> buffers;
-  for (Buffer* buffer : {&p.out, &p.lse, &p.partitions.exp_sums, &p.partitions.max_logits,
-                         &p.partitions.tmp_out, &p.query, &cache.key.memory, &cache.value.memory,
-                         &p.block_tables, &p.seq_lens, &p.alibi_slopes, &p.sinks}) {
-    const Guarded& memory = buffers.emplace_back(next());
-    if (memory.size) receive(memory.data, memory.size);
-    buffer->data = memory.data;
+  for (const auto& list : {tensors.written, tensors.read}) {
+    for (Buffer* buffer : list) {
+      int64_t size;
+      wire::move_all(read, STDIN_FILENO, &size);
+      *buffer = {buffers.emplace_back(size).data};
+      wire::move_all(read, STDIN_FILENO, buffers.back().data, size);
+    }
   }
 
-  const int64_t workspace_bytes = cpu::workspace_bytes(p, launch);
-  cpu::attention(p, Guarded(workspace_bytes).data, launch);
-  std::fwrite(&workspace_bytes, sizeof(workspace_bytes), 1, stdout);
-  for (int i = 0; i < kOutputs; ++i) {
-    if (buffers[i].size) std::fwrite(buffers[i].data, 1, buffers[i].size, stdout);
+  wire::Reply reply{};
+  GuardedWorkspace workspace;
+  try {
+    run(params, workspace, reply);
+  } catch (const std::runtime_error& error) {
+    std::snprintf(reply.error, sizeof(reply.error), "%s", error.what());
+  }
+  if (workspace.memory) reply.workspace_bytes = workspace.memory->size;
+  wire::move_all(write, STDOUT_FILENO, &reply);
+  for (size_t i = 0; !reply.error[0] && i < tensors.written.size(); ++i) {
+    wire::move_all(write, STDOUT_FILENO, buffers[i].data, buffers[i].size);
   }
 }
 
@@ -106,8 +109,26 @@ void serve_call() {
 
 int main() {
   std::puts(cpu_isa());
-  for (;;) {
-    std::fflush(stdout);
-    serve_call();
+  std::fflush(stdout);
+  for (wire::Request request; read(STDIN_FILENO, &request, sizeof(request)) == sizeof(request);) {
+    Launch launch;
+    launch.threads = request.threads;
+    launch.parallel_for = backwards;
+    if (request.op == wire::Op::kAttention) {
+      serve<AttentionParams>([&](AttentionParams p, Workspace& workspace, wire::Reply&) {
+        p.names = {};  // they point into the other process
+        cpu::attention(p, workspace, launch);
+      });
+    } else if (request.op == wire::Op::kPlan) {
+      serve<AttentionParams>([&](const AttentionParams& p, Workspace&, wire::Reply& reply) {
+        describe_plan(p, launch, reply);
+      });
+    } else if (request.op == wire::Op::kStore) {
+      serve<StoreParams>(
+          [&](const StoreParams& p, Workspace&, wire::Reply&) { cpu::store(p, launch); });
+    } else {
+      serve<ConvertParams>(
+          [&](const ConvertParams& p, Workspace&, wire::Reply&) { cpu::convert_fp8(p, launch); });
+    }
   }
 }

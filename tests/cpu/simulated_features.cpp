@@ -1,6 +1,4 @@
 // Stands in for cpu_features.cpp in a driver whose AVX-512 is SIMDe.
-#include <cstdlib>
-
 #include "cpu_features.h"
 #include "isa.h"
 
@@ -9,6 +7,6 @@ namespace paged_attention::cpu {
 Features detect_features() { return {true, true, true}; }
 
 // The real library tests this one.
-Kernel avx2_kernel(const AttentionParams&) { std::abort(); }
+const Kernels kAvx2{};
 
 }  // namespace paged_attention::cpu

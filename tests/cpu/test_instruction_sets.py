@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from ops import reference
+from ops import reference, test_properties, test_store
 from ops.batches import OPS, Batch
 from ops.tensors import DTYPES, assert_accurate, to_paged
 
@@ -15,6 +15,7 @@ STORAGES = {
     "e5m2": {"dtype": torch.bfloat16, "kv_cache_dtype": "fp8_e5m2", **FP8},
 }
 every_storage = pytest.mark.parametrize("storage", STORAGES.values(), ids=STORAGES)
+every_layout = pytest.mark.parametrize("layout", ["paged", "flash"])
 
 
 def pack(storage):
@@ -22,23 +23,32 @@ def pack(storage):
     return 16 if "kv_cache_dtype" in storage else 16 // storage["dtype"].itemsize
 
 
-def poison_before_window(batch, window):
-    size = batch.value_cache.shape[3]
-    nan = 0xFF if batch.value_cache.dtype == torch.uint8 else torch.nan
-    for table, length in zip(batch.block_tables, batch.seq_lens.tolist(), strict=True):
-        blocks, offset = divmod(max(length - window, 0), size)
-        if offset:
-            batch.key_cache[table[blocks], :, :, :offset] = nan
-            batch.value_cache[table[blocks], :, :, :offset] = nan
-        table[:blocks] = -1
+@every_storage
+@pytest.mark.parametrize(("layout", "block_size"), [("paged", 8), ("paged", 16), ("flash", 7)])
+def test_each_number_of_heads_in_registers(isa, storage, layout, block_size):
+    options = {"layout": layout, "block_size": block_size, **storage}
+    for group in (1, 2, 3, 4):
+        head_size = 48 if layout == "paged" else 64 + pack(storage)
+        Batch.random(isa, [5, 300], (2 * group, 2), head_size, **options).check(isa, "decode")
 
 
 @every_storage
-@pytest.mark.parametrize("block_size", [8, 16])
-def test_each_number_of_heads_in_registers(isa, storage, block_size):
-    for group in (1, 2, 3, 4):
-        batch = Batch.random(isa, [5, 300], (2 * group, 2), 48, block_size=block_size, **storage)
-        batch.check(isa, "decode")
+@every_layout
+def test_each_number_of_vectors_in_a_panel(isa, storage, layout):
+    """Windows that start anywhere in a unit, and a head that ends inside a vector."""
+    lengths = [(tokens, 131 + tokens) for tokens in (3, 13, 17, 21, 37, 57)]
+    options = {"layout": layout, "window": 130, **storage}
+    batch = Batch.random(isa, lengths, (2, 2), 32 + pack(storage), **options)
+    batch.poison_before_windows().check(isa, "attend")
+
+
+@every_storage
+@every_layout
+def test_prefill_at_the_smallest_and_largest_head_size(isa, storage, layout):
+    for heads, head_size in ((8, pack(storage)), (1, 512)):
+        Batch.random(isa, [(15, 41)], (heads, 1), head_size, layout=layout, **storage).check(
+            isa, "attend"
+        )
 
 
 @every_storage
@@ -53,7 +63,7 @@ def test_stale_tokens_at_either_end_of_a_vector(isa, storage, block_size):
     for window in (1, 13, 70):
         options = {"block_size": block_size, "window": window, **storage}
         batch = Batch.random(isa, [*range(69, 103, 3)], (2, 1), 16, **options)
-        poison_before_window(batch, window)
+        batch.poison_before_windows()
         batch.check(isa, "decode")
 
 
@@ -83,6 +93,41 @@ def test_every_stored_value_is_decoded_exactly(isa, name):
     torch.testing.assert_close(logits[numbers], exact[numbers], atol=0, rtol=0, equal_nan=True)
 
 
+@every_layout
+@pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e5m2"])
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_every_fp8_value_reaches_the_result(isa, name, layout, tokens):
+    options = {"kv_cache_dtype": name, "layout": layout, "causal": False}
+    batch = Batch.random(isa, [(tokens, 1)], (1, 1), 256, **options)
+    every_byte = torch.arange(256, dtype=torch.uint8)
+    block = batch.value_cache[batch.block_tables[0, 0]]
+    (block[0, 0] if layout == "flash" else block[0, :, 0]).copy_(every_byte)
+    expected = every_byte.view(reference.fp8_type(name, False)).float().expand(tokens, 1, -1)
+    torch.testing.assert_close(
+        batch.run(isa, "attend")["out"], expected, atol=0, rtol=0, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+@pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e5m2"])
+def test_encoding_fp8(isa, dtype, name):
+    test_store.test_encode_rounds_to_even_and_saturates(isa, dtype, name, 1.0)
+    test_store.test_convert_takes_different_shapes_and_a_tensor_as_scale(isa)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_results_are_rounded_to_nearest_even(isa, dtype):
+    """Every fp8 value times a scale is exact in float32, and then narrowed."""
+    options = {"kv_cache_dtype": "fp8", "v_scale": 2.0**8 + 1, "dtype": dtype}
+    batch = Batch.random(isa, [1], (1, 1), 256, **options)
+    every_byte = torch.arange(256, dtype=torch.uint8)
+    batch.value_cache[batch.block_tables[0, 0], 0, :, 0] = every_byte
+    expected = (every_byte.view(torch.float8_e4m3fn).float() * options["v_scale"]).to(dtype)
+    torch.testing.assert_close(
+        batch.run(isa, "decode")["out"][0, 0], expected, atol=0, rtol=0, equal_nan=True
+    )
+
+
 def test_weights_are_accurate_down_to_the_smallest(isa):
     """V picks out one token for each channel, so the result is the weights."""
     logits = -torch.linspace(0, 75, 256)
@@ -105,6 +150,16 @@ def test_nan_stays_in_its_own_head(isa, storage):
     out = batch.run(isa, "decode")["out"]
     assert out[0, 1].isnan().all()
     assert_accurate(out[0, ::2], batch.expected()[0][0, ::2])
+
+    batch = Batch.random(isa, [(9, 40)], (3, 1), **storage)
+    batch.query[4, 1, 5] = torch.nan
+    assert batch.run(isa, "attend")["out"].isnan().sum(2).nonzero().tolist() == [[4, 1]]
+
+
+def test_options_of_prefill(isa):
+    options = {"softcap": 3.0, "alibi_slopes": torch.tensor([0.1, -0.01]), "sinks": torch.ones(2)}
+    batch = Batch.random(isa, [(30, 140), (40, 9)], (2, 1), causal=False, window=(99, 5), **options)
+    batch.check(isa, "attend")
 
 
 def check_random_call(isa, seed):
@@ -134,7 +189,7 @@ def check_random_call(isa, seed):
     batch = Batch.random(
         isa, lengths, (kv_heads * group, kv_heads), head_size, seed=seed, **options
     )
-    poison_before_window(batch, options.get("window", 2**31))
+    batch.poison_before_windows()
     batch.check(isa, op)
 
 
@@ -147,3 +202,9 @@ def test_random_call(isa, seed):
 def test_many_random_calls(isa):
     for seed in range(16, 400):
         check_random_call(isa, seed)
+
+
+@pytest.mark.full
+def test_random_requests(isa):
+    native = isa.name.startswith("cpu")
+    test_properties.check_random_requests(isa, range(3000, 3200 if native else 3012))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from ops.batches import Batch
-from ops.tensors import assert_same_bits
+from ops.tensors import assert_same_bits, int32
 
 SPARSE = {"blocksparse_vert_stride": 3, "blocksparse_local_blocks": 1}
 BATCHES = {
@@ -15,15 +15,25 @@ BATCHES = {
 
 
 @pytest.fixture
-def pool(start_driver):
+def driver(start_driver):
     return start_driver("simde-avx512")
+
+
+@pytest.fixture
+def pool(driver):
+    return driver[0]
+
+
+@pytest.fixture
+def settings(driver):
+    return driver[1]
 
 
 @pytest.mark.parametrize(("lengths", "options"), BATCHES.values(), ids=BATCHES)
 @pytest.mark.parametrize("op", ["v2", "decode"])
-def test_any_number_of_threads(pool, op, lengths, options):
+def test_any_number_of_threads(pool, settings, op, lengths, options):
     batch = Batch.random(pool, lengths, (8, 2), 128, **options)
-    for pool.package.threads in (1, 3, 7, 64):
+    for settings.threads in (1, 3, 7, 64):
         batch.check(pool, op)
 
 
@@ -36,15 +46,15 @@ def test_any_number_of_threads(pool, op, lengths, options):
     ],
     ids=["window", "sparse by head", "sparse by group"],
 )
-def test_options_across_cuts(pool, op, options):
-    pool.package.threads = 64
+def test_options_across_cuts(pool, settings, op, options):
+    settings.threads = 64
     Batch.random(pool, [3000, 700], (8, 2), 128, **options).check(pool, op)
 
 
 @pytest.mark.parametrize("heads", [(70, 70), (140, 2), (131, 1)], ids=str)
 @pytest.mark.parametrize("op", ["v2", "decode"])
-def test_more_heads_than_one_pass_holds(pool, op, heads):
-    pool.package.threads = 5
+def test_more_heads_than_one_pass_holds(pool, settings, op, heads):
+    settings.threads = 5
     Batch.random(pool, [530, 20], heads, 128).check(pool, op)
 
 
@@ -57,24 +67,79 @@ def repeated_block(pool, length):
 
 
 @pytest.mark.parametrize("threads", [2, 64, 512])
-def test_workspace_stays_under_a_megabyte(pool, threads):
-    pool.package.threads = threads
+def test_workspace_stays_under_a_megabyte(pool, settings, threads):
+    settings.threads = threads
     batch = repeated_block(pool, 8192)
     out = batch.run(pool, "decode")["out"]
-    assert 0 < pool.package.workspace_bytes <= 1e6
+    assert 0 < settings.workspace_bytes <= 1e6
     torch.testing.assert_close(out, batch.expected()[0].bfloat16(), atol=1e-4, rtol=2**-7)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 64])
-def test_small_call_needs_no_workspace(pool, threads):
-    pool.package.threads = threads
+def test_small_call_needs_no_workspace(pool, settings, threads):
+    settings.threads = threads
     Batch.random(pool, [512], (9, 3), 64, torch.bfloat16).check(pool, "decode")
-    assert pool.package.workspace_bytes == 0
+    assert settings.workspace_bytes == 0
 
 
-def test_tiny_call_is_not_divided(pool):
+def test_tiny_call_is_not_divided(pool, settings):
     batch = Batch.random(pool, [100], (9, 3), 64)
-    pool.package.threads = 1
+    settings.threads = 1
     alone = batch.run(pool, "decode")["out"]
-    pool.package.threads = 64
+    settings.threads = 64
     assert_same_bits(batch.run(pool, "decode")["out"], alone)
+
+
+REQUESTS = {
+    "a prompt": [(300, 300)],
+    "a few tokens over many keys": [(5, 4000)],
+    "a chunk among steps": [(1, 900), (70, 2500), (0, 5), (2, 1300), (9, 0)],
+}
+
+
+@pytest.mark.parametrize("lengths", REQUESTS.values(), ids=REQUESTS)
+@pytest.mark.parametrize("layout", ["paged", "flash"])
+@pytest.mark.parametrize("window", [None, 1100])
+def test_requests_on_any_number_of_threads(pool, settings, lengths, layout, window):
+    options = {"layout": layout, "window": window, "sinks": torch.ones(8)}
+    batch = Batch.random(pool, lengths, (8, 2), **options).poison_before_windows()
+    for settings.threads in (1, 7, 64):
+        batch.check(pool, "attend")
+
+
+def plan_only(pool, settings, lengths, heads=(32, 8), head_size=128):
+    """The driver reports on its plan, and runs no kernel."""
+    settings.plans_only = True
+    batch = Batch.random(pool, [16], heads, head_size, torch.bfloat16)
+    new, keys = zip(*lengths, strict=True)
+    batch.new, batch.seq_lens = list(new), int32(keys)
+    batch.query = batch.query.expand(sum(new), -1, -1)
+    batch.block_tables = batch.block_tables[:, :1].repeat(len(keys), max(keys) // 16)
+    names = ("query", "key_cache", "value_cache", "block_tables", "seq_lens")
+    pool.package.attend(*(getattr(batch, name) for name in names), int32(batch.offsets))
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [
+        [(2048, 2048)],
+        [(256, 8192)],
+        [(4, 4096)] * 8,
+        [(16, 131072)],
+        [(2048, 2048), *[(1, 4096)] * 63],
+    ],
+    ids=["prompt", "chunk", "speculative", "one long", "mixed"],
+)
+@pytest.mark.parametrize("threads", [2, 64])
+def test_threads_end_together(pool, settings, lengths, threads):
+    settings.threads = threads
+    plan_only(pool, settings, lengths)
+    assert 1 <= settings.busiest <= 1.25
+
+
+@pytest.mark.parametrize("threads", [1, 2, 64])
+@pytest.mark.parametrize("head_size", [64, 128, 512])
+def test_a_long_prompt_needs_under_4_mb_for_each_thread(pool, settings, threads, head_size):
+    settings.threads = threads
+    plan_only(pool, settings, [(32768, 32768)], (2, 1), head_size)
+    assert 0 < settings.workspace_bytes < 4e6 * threads

@@ -24,6 +24,7 @@ ROOT = Path(__file__).resolve().parents[2]
 CORE = ROOT / "tests/emulator/core"
 TORCH = Path(torch.__file__).parent
 TORCH_INCLUDE = Path(os.environ.get("ATTNIX_TORCH_INCLUDE", TORCH / "include"))
+API_HEADERS = [ROOT / "torch-ext/kernel_api.h", *sorted(ROOT.glob("torch-ext/rules/*.h"))]
 NAMESPACE = "_paged_attention_emulated"
 HEADER_SUFFIXES = {".h", ".cuh", ".metal"}
 FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-fcf-protection=none")
@@ -114,14 +115,14 @@ def compile_object(source, include=(), flags=()):
 
 
 def _api_folder():
-    """A folder with kernel_api.h alone, so that edits to the binding rebuild no plug-in."""
-    header = ROOT / "torch-ext/kernel_api.h"
+    """A folder with what backends see of the binding, so that other edits rebuild no plug-in."""
 
     def make(folder):
-        folder.mkdir(exist_ok=True)
-        shutil.copyfile(header, folder / header.name)
+        (folder / "rules").mkdir(parents=True, exist_ok=True)
+        for header in API_HEADERS:
+            shutil.copyfile(header, folder / header.relative_to(ROOT / "torch-ext"))
 
-    return cached("api", header.read_bytes(), make)
+    return cached("api", [header.read_bytes() for header in API_HEADERS], make)
 
 
 def _optimisation():

@@ -1,19 +1,28 @@
-"""Builds decode batches without the ops, runs them, and compares with the reference."""
+"""Builds batches without the ops, runs them, and compares with the reference."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 
 from ops import reference
-from ops.tensors import NAN, assert_accurate, randn, to_paged
+from ops.flash_calls import FLASH_OPS, flash_arguments
+from ops.tensors import NAN, assert_accurate, assert_each_accurate, int32, randn, to_paged
 
 OPS = ("v1", "v2", "decode")
+NAMES = {
+    "v1": "paged_attention_v1",
+    "v2": "paged_attention_v2",
+    "dense": "flash_attn_func",
+    **dict.fromkeys(("packed", "packed table"), "flash_attn_varlen_func"),
+    **dict.fromkeys(("cached", "cached table"), "flash_attn_with_kvcache"),
+}
 STALE = -12345.0  # marks output that must stay untouched
 
 
 @dataclass
 class Batch:
-    """A decode step on the CPU. All that the kernel must not read holds NaN or a bad index."""
+    """A call on the CPU. All that the kernel must not read holds NaN or a bad index."""
 
     query: torch.Tensor
     key_cache: torch.Tensor
@@ -22,9 +31,10 @@ class Batch:
     seq_lens: torch.Tensor
     tokens: list  # each sequence's keys and values as stored, in float64
     options: dict
+    new: list | None = None  # each sequence's tokens of the query, unless all have one
 
     @classmethod
-    def of(cls, backend, query, sequences, block_size=16, **options):
+    def of(cls, backend, query, sequences, block_size=16, new=None, **options):
         """From one (keys, values) for each sequence, both [length, kv_heads, head_size]."""
         lengths = [len(keys) for keys, _ in sequences]
         counts = [-(-length // block_size) for length in lengths]
@@ -49,32 +59,60 @@ class Batch:
                 exact = cache[slots].double()
             else:
                 fp8 = reference.fp8_type(options["kv_cache_dtype"], backend.fnuz)
-                scale = float(options.get(scale_name, 1.0))
+                scale = options.get(scale_name, 1.0)
                 cache = reference.encode(cache, scale, fp8)
-                exact = cache[slots].view(fp8).double() * scale
+                exact = cache[slots].view(fp8).double() * reference.by_head(scale).double()
             caches.append(cache.unflatten(0, (-1, block_size)))
             stored.append(exact.split(lengths))
         seq_lens = torch.tensor(lengths, dtype=torch.int32)
-        return cls(
-            query, *to_paged(*caches), tables, seq_lens, list(zip(*stored, strict=True)), options
-        )
+        caches = caches if options.get("layout") == "flash" else to_paged(*caches)
+        return cls(query, *caches, tables, seq_lens, list(zip(*stored, strict=True)), options, new)
 
     @classmethod
     def random(
         cls, backend, lengths, heads=(4, 2), head_size=32, dtype=torch.float32, seed=0, **options
     ):
-        query = randn(len(lengths), heads[0], head_size, seed=seed, dtype=dtype)
+        """Each of `lengths` is a number of keys, or all are pairs (new tokens, keys)."""
+        if isinstance(lengths[0], tuple):
+            options["new"], lengths = map(list, zip(*lengths, strict=True))
+        tokens = sum(options.get("new") or [len(lengths)])
+        query = randn(tokens, heads[0], head_size, seed=seed, dtype=dtype)
         keys, values = randn(2, sum(lengths), heads[1], head_size, seed=seed + 1)
         sequences = list(zip(keys.split(lengths), values.split(lengths), strict=True))
         return cls.of(backend, query, sequences, **options)
 
+    @property
+    def block_size(self):
+        return self.value_cache.shape[1 if self.options.get("layout") == "flash" else 3]
+
+    @property
+    def offsets(self):
+        return [0, *accumulate(self.new or [1] * len(self.tokens))]
+
+    def poison_before_windows(self):
+        """Fills the slots and table entries that no row of a sequence reaches."""
+        size, flash = self.block_size, self.options.get("layout") == "flash"
+        nan = 0xFF if self.value_cache.dtype == torch.uint8 else NAN
+        for seq, (table, (keys, _)) in enumerate(zip(self.block_tables, self.tokens, strict=True)):
+            tokens = self.offsets[seq + 1] - self.offsets[seq]
+            unreached = reference.kept_keys(tokens, len(keys), self.options).any(0).cumsum(0) == 0
+            blocks, slots = divmod(int(unreached.sum()), size)
+            for cache in (self.key_cache, self.value_cache) if slots else ():
+                cache[table[blocks]].narrow(0 if flash else 2, 0, slots).fill_(nan)
+            table[:blocks] = -7
+        return self
+
     def arguments(self, op):
-        """The keyword arguments of one of OPS, with outputs that are STALE."""
+        """The keyword arguments of an attention function, with outputs that are STALE."""
+        if op in FLASH_OPS:
+            return flash_arguments(self, op)
         names = ("query", "key_cache", "value_cache", "block_tables", "seq_lens")
         arguments = {name: getattr(self, name) for name in names}
         arguments["out"] = torch.full(self.query.shape, STALE, dtype=self.query.dtype)
         if op == "decode":
             return arguments | self.options
+        if op == "attend":
+            return arguments | {"cu_seqlens_q": int32(self.offsets)} | self.options
         seqs, heads, head_size = self.query.shape
         arguments |= {
             "num_kv_heads": self.value_cache.shape[1],
@@ -98,8 +136,11 @@ class Batch:
         return call(backend, op, backend.put(self.arguments(op) | changes))
 
     def logits(self, seq):
-        keys, _ = self.tokens[seq]
-        return reference.logits(self.query[seq], keys, self.value_cache.shape[3], self.options)
+        """[tokens, heads, keys]"""
+        query, options = self.query[self.offsets[seq] : self.offsets[seq + 1]], dict(self.options)
+        if (slopes := options.get("alibi_slopes")) is not None and slopes.dim() == 2:
+            options["alibi_slopes"] = slopes[seq]
+        return reference.logits(query, self.tokens[seq][0], self.block_size, options)
 
     def expected(self):
         """The reference's out and lse."""
@@ -107,18 +148,19 @@ class Batch:
             reference.softmax_sum(self.logits(seq), values, self.options.get("sinks"))
             for seq, (_, values) in enumerate(self.tokens)
         ]
-        return tuple(map(torch.stack, zip(*rows, strict=True)))
+        padding = self.query[self.offsets[-1] :].double()
+        rows.append((torch.zeros_like(padding), torch.full_like(padding[..., 0], -torch.inf)))
+        return tuple(map(torch.cat, zip(*rows, strict=True)))
 
     def check(self, backend, op, **changes):
         """Runs the op and holds all its outputs to the reference."""
-        if op == "decode":
+        if op in ("decode", "attend"):
             changes["return_lse"] = True
         result = self.run(backend, op, **changes)
         out, lse = self.expected()
-        # One row at a time, or short sequences, whose results are larger, would hide long ones.
-        for actual, expected in zip(result["out"].cpu(), out, strict=True):
-            assert_accurate(actual, expected)
-        if op == "decode":
+        # One token at a time, or short sequences, whose results are larger, would hide long ones.
+        assert_each_accurate(result["out"], out)
+        if op not in ("v1", "v2"):
             self.assert_logits_close(result["lse"].cpu(), lse)
         if op == "v2":
             self.check_partitions(*(result[n].cpu() for n in ("exp_sum", "max_logits", "tmp_out")))
@@ -132,7 +174,7 @@ class Batch:
 
     def check_partitions(self, exp_sums, max_logits, tmp_out):
         for seq, (_, values) in enumerate(self.tokens):
-            logits, starts = self.logits(seq), range(0, len(values), reference.PARTITION)
+            logits, starts = self.logits(seq)[0], range(0, len(values), reference.PARTITION)
             for part, start in enumerate(starts):
                 span = slice(start, start + reference.PARTITION)
                 out, lse = reference.softmax_sum(logits[:, span], values[span])
@@ -146,11 +188,27 @@ class Batch:
                 assert (buffer[seq, :, len(starts) :] == buffer.new_tensor(STALE)).all()
 
 
+class OnlyDecodes(Exception):
+    """A GPU has refused, by name, what only the CPU can do."""
+
+
 def call(backend, op, arguments):
-    """Calls a function of the package on tensors that are already in place."""
-    name = f"paged_attention_{op}" if op in ("v1", "v2") else op
-    result = getattr(backend.package, name)(**arguments)
-    if op != "decode":
+    """Calls a function of the package on tensors that are already in place.
+
+    Adds `out` as [tokens, heads, head_size] and `lse` as [tokens, heads], if it returns them.
+    """
+    try:
+        result = getattr(backend.package, NAMES.get(op, op))(**arguments)
+    except RuntimeError as error:
+        if backend.gpu and " is not supported on a GPU" in str(error):
+            raise OnlyDecodes(error) from error
+        raise
+    if op in FLASH_OPS:
+        out, lse, *_ = result if isinstance(result, tuple) else (result, None)
+        assert out.is_contiguous() and out.shape == arguments["q"].shape
+        lse = None if lse is None else lse.mT.flatten(0, -2)
+        return arguments | {"out": out.flatten(0, -3), "lse": lse}
+    if op not in ("decode", "attend"):
         assert result is None
         return arguments
     out, lse = result if arguments.get("return_lse") else (result, None)

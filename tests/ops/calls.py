@@ -4,10 +4,16 @@ import pytest
 import torch
 
 from ops.batches import OPS, Batch, call
+from ops.flash_calls import FLASH_OPS
 from ops.stores import STORES, store_case
 from ops.tensors import assert_same_bits, randn
 
 FUNCTIONS = (*OPS, *STORES, "copy_blocks", "swap_blocks", "convert_fp8")
+# Those that only the CPU serves.
+REQUEST_OPS = ("attend", *FLASH_OPS)
+every_function = pytest.mark.parametrize(
+    "op", [*FUNCTIONS, *(pytest.param(op, marks=pytest.mark.whole_requests) for op in REQUEST_OPS)]
+)
 
 
 def valid_arguments(backend, op, kv_cache_dtype="auto"):
@@ -18,6 +24,19 @@ def valid_arguments(backend, op, kv_cache_dtype="auto"):
         batch.key_cache.nan_to_num_()
         batch.value_cache.nan_to_num_()
         return backend.put(batch.arguments(op))
+    if op in REQUEST_OPS:
+        options = {"alibi_slopes": randn(4) / 8, "sinks": randn(4), "window": 9}
+        if op == "attend":
+            options |= {"kv_cache_dtype": kv_cache_dtype, "k_scale": 0.5}
+        else:
+            options["layout"] = "flash"
+        arguments = Batch.random(backend, [(8, 20)] * 2, **options).arguments(op)
+        if op.startswith("cached"):
+            arguments["k"], arguments["v"] = randn(2, 2, 1, 2, 32)
+        arguments = backend.put(arguments)
+        for tensor in tensors_in(arguments):
+            tensor.nan_to_num_()
+        return arguments
     if op in STORES:
         arguments, _ = store_case(backend, op, [3, 40], dtype=torch.float32, name=kv_cache_dtype)
         for name in ("key", "value", "key_cache", "value_cache"):

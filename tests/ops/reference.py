@@ -13,10 +13,16 @@ def fp8_type(kv_cache_dtype, fnuz):
     return torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
 
 
+def by_head(scale):
+    """A number or one for each head, in a shape that divides [..., heads, head_size]."""
+    scale = torch.as_tensor(scale, dtype=torch.float32)
+    return scale.reshape(()) if scale.numel() == 1 else scale[:, None]
+
+
 def encode(values, scale, fp8):
     # Torch's cast overflows to NaN or infinity, where ours saturates.
     largest = torch.finfo(fp8).max
-    scaled = values.float() / torch.full(values.shape, scale)
+    scaled = values.float() / by_head(scale).expand(values.shape).contiguous()
     return scaled.clamp(-largest, largest).to(fp8).view(torch.uint8)
 
 
@@ -34,24 +40,37 @@ def kept_blocks(positions, length, heads, kv_heads, block_size, options):
     return local | ((k + shift) % options["blocksparse_vert_stride"] == 0)
 
 
+def kept_keys(tokens, length, options):
+    """Causality and the window, as a [tokens, keys] mask."""
+    window = options.get("window")
+    left, right = (window - 1,) * 2 if isinstance(window, int) else window or (-1, -1)
+    ahead = torch.arange(length) - torch.arange(length - tokens, length)[:, None]
+    keep = ahead <= 0 if options.get("causal", True) else torch.ones_like(ahead, dtype=torch.bool)
+    for side, distance in ((left, -ahead), (right, ahead)):
+        keep &= (distance <= min(side, 2**40)) | (side == -1)
+    return keep
+
+
 def logits(query, keys, block_size, options):
-    """[heads, tokens] from query [heads, size] and keys [tokens, kv_heads, size]."""
-    (heads, size), (length, kv_heads, _) = query.shape, keys.shape
-    t = torch.arange(length)
-    z = torch.einsum("grd,tgd->grt", query.double().view(kv_heads, -1, size), keys).flatten(0, 1)
-    z *= options.get("scale", size**-0.5)
+    """[tokens, heads, keys] from query [tokens, heads, size] and keys [keys, kv_heads, size]."""
+    (tokens, heads, size), (length, kv_heads, _) = query.shape, keys.shape
+    t, positions = torch.arange(length), torch.arange(length - tokens, length)[:, None, None]
+    groups = query.double().unflatten(1, (kv_heads, -1))
+    z = torch.einsum("igrd,tgd->igrt", groups, keys).flatten(1, 2) * options.get(
+        "scale", size**-0.5
+    )
     if cap := options.get("softcap"):
         z = cap * torch.tanh(z / cap)
     if options.get("alibi_slopes") is not None:
-        z += options["alibi_slopes"].double()[:, None] * (t - length + 1)
-    keep = t >= length - options.get("window", length)
+        z -= options["alibi_slopes"].double()[:, None] * (positions - t).abs()
+    keep = kept_keys(tokens, length, options)[:, None]
     if options.get("blocksparse_vert_stride", 0) > 1:
         keep = keep & kept_blocks(t, length, heads, kv_heads, block_size, options)
     return z.masked_fill(~keep, -torch.inf)
 
 
 def softmax_sum(z, values, sinks=None):
-    """The result [heads, size] and the log of its denominator [heads]."""
-    lse = z.logsumexp(1) if sinks is None else z.logsumexp(1).logaddexp(sinks.double())
-    weights = (z - lse[:, None]).exp().nan_to_num(0.0).unflatten(0, (values.shape[1], -1))
-    return torch.einsum("grt,tgd->grd", weights, values).flatten(0, 1), lse
+    """The result [..., heads, size] and the log of its denominator [..., heads]."""
+    lse = z.logsumexp(-1) if sinks is None else z.logsumexp(-1).logaddexp(sinks.double())
+    weights = (z - lse[..., None]).exp().nan_to_num(0.0).unflatten(-2, (values.shape[1], -1))
+    return torch.einsum("...grt,tgd->...grd", weights, values).flatten(-3, -2), lse

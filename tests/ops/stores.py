@@ -9,9 +9,12 @@ from ops.tensors import assert_same_bits, randn, random_bits, to_paged
 STORES = ("reshape_and_cache", "reshape_and_cache_flash")
 
 
-def store_case(backend, op, slots, sizes=(16, 2, 32), dtype=torch.float16, name="auto", x=None):
+def store_case(
+    backend, op, slots, sizes=(16, 2, 32), dtype=torch.float16, name="auto", x=None, scales=None
+):
     """The arguments of a store into five blocks, and the caches that it must leave."""
     _, heads, head_size = sizes
+    scales = scales or (0.1, torch.tensor([3.0]))
     slots = torch.tensor(slots, dtype=torch.int64)
     if name == "auto":
         tokens = stored = random_bits(2, len(slots), heads, head_size, dtype=dtype, seed=0)
@@ -19,7 +22,7 @@ def store_case(backend, op, slots, sizes=(16, 2, 32), dtype=torch.float16, name=
         tokens = randn(2, len(slots), heads, head_size, dtype=dtype) * 40
         fp8 = reference.fp8_type(name, backend.fnuz)
         stored = torch.stack(
-            [reference.encode(*pair, fp8) for pair in zip(tokens, (0.1, 3.0), strict=True)]
+            [reference.encode(*pair, fp8) for pair in zip(tokens, scales, strict=True)]
         )
     before = random_bits(2, 5, *sizes, dtype=stored.dtype, seed=1)
     after, valid = before.clone(), (slots >= 0) & (slots < 5 * sizes[0])
@@ -33,8 +36,8 @@ def store_case(backend, op, slots, sizes=(16, 2, 32), dtype=torch.float16, name=
         "value_cache": before[1],
         "slot_mapping": slots,
         "kv_cache_dtype": name,
-        "k_scale": 0.1,
-        "v_scale": torch.tensor([3.0]),
+        "k_scale": scales[0],
+        "v_scale": scales[1],
     }
     return arguments, after
 

@@ -24,6 +24,10 @@ def randn(*shape, seed=0, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 
+def int32(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
 def bits(tensor):
     """The bytes of a tensor, under which NaN equals itself."""
     return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).view(-1).view(torch.uint8)
@@ -40,6 +44,14 @@ def assert_accurate(actual, expected):
     assert error <= reference.BOUNDS[actual.dtype] * expected.norm(), (
         f"{error / expected.norm():.3}"
     )
+
+
+def assert_each_accurate(actual, expected):
+    """`assert_accurate` for each entry of dimension 0."""
+    assert actual.shape == expected.shape
+    errors, norms = (x.flatten(1).norm(dim=1) for x in (actual.cpu().double() - expected, expected))
+    bad = ~(errors <= reference.BOUNDS[actual.dtype] * norms)
+    assert not bad.any(), f"{(errors / norms)[bad][:5]} at {bad.nonzero().flatten()[:5]}"
 
 
 def to_paged(keys, values, x=None):

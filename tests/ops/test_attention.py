@@ -5,6 +5,7 @@ from itertools import product
 import pytest
 import torch
 
+from ops import reference
 from ops.batches import OPS, Batch, call
 from ops.tensors import DTYPES, assert_accurate, assert_same_bits, padded, randn
 
@@ -72,6 +73,21 @@ def test_fp8_sizes(backend, head_size, block_size):
     options = {"block_size": block_size, "kv_cache_dtype": "fp8", "k_scale": 0.5}
     for dtype in backend.size(DTYPES.values(), emulated=[torch.float16]):
         Batch.random(backend, [75], (2, 1), head_size, dtype, **options).check(backend, "decode")
+
+
+@every_op
+@pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e5m2"])
+@pytest.mark.parametrize("scales", [(0.3, 3.0), (None, None)], ids=["scaled", "none"])
+def test_a_float8_dtype_names_the_format(backend, op, name, scales):
+    batch = Batch.random(
+        backend, [40], kv_cache_dtype=name, k_scale=scales[0] or 1, v_scale=scales[1] or 1
+    )
+    arguments = backend.put(batch.arguments(op))
+    for cache in ("key_cache", "value_cache"):
+        arguments[cache] = arguments[cache].view(reference.fp8_type(name, backend.fnuz))
+    arguments |= {"kv_cache_dtype": "auto", "k_scale": scales[0], "v_scale": scales[1]}
+    arguments |= {"out": None} if op == "decode" else {}
+    assert_same_bits(call(backend, op, arguments)["out"], batch.check(backend, op)["out"])
 
 
 @every_op
@@ -148,12 +164,7 @@ def test_blocks_that_a_group_drops_are_not_read(backend, op, dtype):
 @pytest.mark.parametrize("window", [1, 16, 37, 530, 2**40])
 def test_window(backend, window, dtype):
     batch = Batch.random(backend, [0, 10, 48, 700], dtype=dtype, window=window)
-    for table, length in zip(batch.block_tables, batch.seq_lens.tolist(), strict=True):
-        blocks, offset = divmod(max(length - window, 0), 16)
-        if offset:
-            batch.key_cache[table[blocks], :, :, :offset] = torch.nan
-            batch.value_cache[table[blocks], :, :, :offset] = torch.nan
-        table[:blocks] = -7
+    batch.poison_before_windows()
     batch.check(backend, "decode")
 
 

@@ -5,12 +5,16 @@ import math
 import pytest
 import torch
 
-from ops.batches import OPS, Batch
-from ops.calls import FUNCTIONS, assert_refused, tensors_in, valid_arguments
+from ops import reference
+from ops.batches import OPS, Batch, call
+from ops.calls import FUNCTIONS, assert_refused, every_function, tensors_in, valid_arguments
+from ops.flash_calls import FLASH_OPS
 from ops.stores import STORES
-from ops.tensors import padded
+from ops.tensors import assert_accurate, int32, padded
 
 V1_V2, COPY, SWAP = ("v1", "v2"), ("copy_blocks",), ("swap_blocks",)
+ATTEND, PACKED, CACHED = ("attend",), ("packed", "packed table"), ("cached", "cached table")
+TABLES = ("packed table", "cached table")
 
 
 def spaced(tensor):
@@ -85,6 +89,63 @@ CASES = [
     (["decode"], "softcap", 0.0, "softcap must be positive"),
     (["decode"], "softcap", -1.0, "softcap must be positive"),
     (["decode"], "softcap", math.inf, "softcap must be positive and finite"),
+    (["decode", "attend"], "layout", "dense", 'layout must be "paged" or "flash", got .dense.'),
+    (ATTEND, "layout", "flash", r"key_cache must have shape \[num_blocks, block_size, num_kv"),
+    (ATTEND, "query", lambda t: t[0], r"query must have shape \[num_tokens, num_heads"),
+    (ATTEND, "query", spaced, "query must be contiguous from dimension 2 on"),
+    (ATTEND, "out", lambda t: t[1:], "out must have shape"),
+    (ATTEND, "seq_lens", lambda t: t[:1], "seq_lens must have shape"),
+    (ATTEND, "seq_lens", lambda t: t * 9, r"seq_lens\[0\] is out of range"),
+    (ATTEND, "seq_lens", lambda t: -t, r"seq_lens\[0\] is out of range"),
+    (ATTEND, "block_tables", lambda t: t * 99 + 99, r"block_tables\[0, 0\] is out of range"),
+    (ATTEND, "window", 0, "window must be positive, a pair or None, got 0"),
+    (ATTEND, "window", 2.5, "window must be an integer, got 2.5"),
+    (ATTEND, "window", (3, -2), "each side of window must be at least 0, or -1 .* got -2"),
+    (ATTEND, "window", (1, 2, 3), "window must be a pair"),
+    (ATTEND, "max_query_len", -1, "max_query_len must not be negative"),
+    (ATTEND, "max_query_len", 7, r"cu_seqlens_q\[0\] .* at most max_query_len \(7\), got 8"),
+    (ATTEND, "sinks", torch.Tensor.half, "sinks must be float32 or have the dtype of query"),
+    (ATTEND, "alibi_slopes", lambda t: t.repeat(3, 1), r"alibi_slopes must .* = \[2, 4\]"),
+    (ATTEND + PACKED, "cu_seqlens_q", torch.Tensor.long, "cu_seqlens_q must be int32"),
+    (ATTEND + PACKED, "cu_seqlens_q", lambda t: t[:0], "cu_seqlens_q must start with 0"),
+    (ATTEND + PACKED, "cu_seqlens_q", lambda t: t.clamp(min=1), r"cu_seqlens_q\[0\] .* got 1"),
+    (ATTEND + PACKED, "cu_seqlens_q", lambda t: t % 11, r"cu_seqlens_q\[2\] .* before it .* got 5"),
+    (ATTEND + PACKED, "cu_seqlens_q", lambda t: t + t // 16, r"cu_seqlens_q\[2\] .* got 17"),
+    (FLASH_OPS, "q", torch.Tensor.double, "q must be float32, float16 or bfloat16"),
+    (FLASH_OPS, "q", torch.Tensor.flatten, "q must have shape"),
+    (FLASH_OPS, "q", spaced, "q must be contiguous"),
+    (FLASH_OPS, "k", torch.Tensor.half, "k must be float32 like q"),
+    (FLASH_OPS, "k", torch.Tensor.flatten, "k must have shape"),
+    (FLASH_OPS, "k", spaced, "k must be contiguous"),
+    (FLASH_OPS, "v", lambda t: t[..., :16], "v must have shape"),
+    (FLASH_OPS, "v", lambda t: t[:1], "v must have shape"),
+    (FLASH_OPS, "softmax_scale", math.inf, "softmax_scale must be finite"),
+    (FLASH_OPS, "softcap", -1.0, "softcap must be positive"),
+    (FLASH_OPS, "window_size", 5, "window_size must be a pair"),
+    (FLASH_OPS, "window_size", (-2, 0), "each side of window_size must be"),
+    (FLASH_OPS, "s_aux", lambda t: t[:3], "s_aux must have shape"),
+    (["dense", *PACKED], "dropout_p", -0.5, "dropout_p must be 0"),
+    (["dense"], "q", lambda t: t[:1], "k must have the batch size of q, which is 1, got 2"),
+    (PACKED, "cu_seqlens_k", lambda t: t[:2], "cu_seqlens_k must have shape"),
+    (PACKED, "cu_seqlens_k", lambda t: t + 1, r"cu_seqlens_k\[0\] is out of range"),
+    (PACKED, "cu_seqlens_k", lambda t: t % 21, r"cu_seqlens_k\[2\] .* before it .* got 19"),
+    (["packed"], "cu_seqlens_k", lambda t: t + t // 20, r"cu_seqlens_k\[0\] .* max_seqlen_k"),
+    (["packed"], "cu_seqlens_k", lambda t: t + t // 40 * 2, r"cu_seqlens_k\[2\] .*\(41\), got 42"),
+    (PACKED, "max_seqlen_q", 7, r"at most max_seqlen_q \(7\), got 8"),
+    (PACKED, "max_seqlen_k", 19, r"cu_seqlens_k\[0\] .* max_seqlen_k .*\(19\), got 20"),
+    (PACKED, "max_seqlen_k", 20.0, "max_seqlen_k must be an integer"),
+    (TABLES, "block_table", torch.Tensor.long, "block_table must be int32"),
+    (TABLES, "block_table", lambda t: t * 0 - 1, r"block_table\[0, 0\] is out of range"),
+    (CACHED, "cache_seqlens", None, "k needs cache_seqlens"),
+    (CACHED, "cache_seqlens", 2**70, r"cache_seqlens\[0\] is out of range"),
+    (CACHED, "cache_seqlens", torch.Tensor.long, "cache_seqlens must be int32"),
+    (CACHED, "v", None, "v must be a tensor, got None"),
+    (CACHED, "k_cache", repeated, "k_cache is written, so its elements must not overlap"),
+    (["cached"], "cache_batch_idx", lambda t: t + 1, r"cache_batch_idx\[0\] is out of range"),
+    (["cached"], "cache_leftpad", lambda t: t - 1, r"cache_leftpad\[0\] is out of range"),
+    (["cached"], "cache_leftpad", lambda t: t + 22, r"cache_leftpad\[0\] is out of range"),
+    (["cached table"], "cache_leftpad", int32([0, 0]), "cache_leftpad cannot be combined with"),
+    (["cached table"], "cache_batch_idx", int32([0, 1]), "cache_batch_idx cannot be combined with"),
     (STORES, "key", torch.Tensor.double, "key must be float32, float16 or bfloat16"),
     (STORES, "key", lambda t: t.flatten(1), "key must have shape"),
     (STORES, "key", lambda t: t[:1], "key must have a row for each of the 2 entries"),
@@ -126,9 +187,11 @@ CASES = [
 # fmt: on
 
 
-@pytest.mark.parametrize("op", FUNCTIONS)
+@every_function
 def test_bad_arguments(backend, op):
     valid = valid_arguments(backend, op)
+    if op not in FUNCTIONS:
+        call(backend, op, valid)
     for ops, name, change, message in CASES:
         if op in ops:
             bad = change(valid[name]) if callable(change) else change
@@ -155,7 +218,7 @@ def test_bad_fp8_scales(backend, op):
             (None, "must be a number or a tensor"),
             (0.0, "must be finite and not zero"),
             (math.inf, "must be finite and not zero"),
-            (backend.put(torch.ones(2)), "must have one element"),
+            (backend.put(torch.ones(3)), "must have one element"),
             (backend.put(torch.ones(1).half()), "must be float32, got float16"),
         ]:
             assert_refused(backend, op, valid | {name: bad}, f"{name} {message}", placed=True)
@@ -216,11 +279,99 @@ def test_overlapping_outputs(backend):
     assert_refused(backend, "convert_fp8", overlap, "output must not overlap input", placed=True)
 
 
-def test_freed_storage(backend):
-    arguments = valid_arguments(backend, "decode")
-    arguments["key_cache"].untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="key_cache has no memory"):
-        backend.package.decode(**arguments)
+@every_function
+def test_an_output_that_overlaps_an_input(backend, op):
+    if backend.device == "mps":
+        pytest.skip("an MPS tensor has no address to compare")
+    valid = valid_arguments(backend, op)
+    call(backend, op, valid)
+    inputs = (
+        "block_tables",
+        "seq_lens",
+        "cu_seqlens_q",
+        "key_cache",
+        "value_cache",
+        "alibi_slopes",
+    )
+    pairs = [(out, name) for out in ("out", "exp_sum", "max_logits", "tmp_out") for name in inputs]
+    pairs += [(f"{side}_cache", "slot_mapping") for side in ("key", "value")]
+    pairs += [("k_cache", "cache_seqlens"), ("v_cache", "block_table")]
+    for written, read in pairs:
+        if written in valid and read in valid:
+            memory = valid[read].new_zeros(valid[read].nbytes + valid[written].nbytes)
+            views = {
+                name: memory.view(valid[name].dtype)[: valid[name].numel()].view_as(valid[name])
+                for name in (written, read)
+            }
+            views[read].copy_(valid[read])
+            message = f"{written}s? must not overlap {read}"
+            assert_refused(backend, op, valid | views, message, placed=True)
+
+
+def test_out_may_lie_in_a_gap_of_a_cache(backend):
+    batch = Batch.random(backend, [20])
+    arguments = backend.put(
+        batch.arguments("decode") | {"value_cache": padded(batch.value_cache, 0, 1)}
+    )
+    cache = arguments["value_cache"]
+    gap = cache.storage_offset() + cache[0].numel()
+    out = cache.as_strided((1, 4, 32), (128, 32, 1), gap)
+    assert_accurate(call(backend, "decode", arguments | {"out": out})["out"], batch.expected()[0])
+    if backend.device != "mps":
+        arguments["out"] = cache.as_strided((1, 4, 32), (128, 32, 1), gap - 1)
+        assert_refused(
+            backend, "decode", arguments, "out must not overlap value_cache", placed=True
+        )
+
+
+@every_function
+@pytest.mark.parametrize("kept_bytes", [0, 8])
+def test_freed_storage(backend, op, kept_bytes):
+    valid = valid_arguments(backend, op, "fp8")
+    call(backend, op, valid)
+    for name, tensor in valid.items():
+        if isinstance(tensor, torch.Tensor):
+            for view in (tensor.repeat(1, *[1] * tensor.dim())[0], padded(tensor, 16)):
+                if view.storage_offset() == 0 and view.nbytes <= kept_bytes:
+                    continue
+                view.untyped_storage().resize_(kept_bytes)
+                with pytest.raises(RuntimeError, match=f"{name}s? has no memory"):
+                    call(backend, op, valid | {name: view})
+
+
+@pytest.mark.parametrize("op", OPS + STORES)
+def test_a_float8_dtype_that_the_name_or_the_device_contradicts(backend, op):
+    if backend.device == "mps":
+        pytest.skip("MPS has no float8 dtypes")
+    valid = valid_arguments(backend, op, "fp8")
+    own, foreign = (reference.fp8_type("fp8", fnuz) for fnuz in (backend.fnuz, not backend.fnuz))
+    for name, dtypes, message in [
+        (
+            "fp8",
+            [torch.float8_e5m2] * 2,
+            'key_cache is float8_e5m2, which kv_cache_dtype "fp8" contra',
+        ),
+        ("auto", [foreign] * 2, f"key_cache must be {str(own)[6:]}, got {str(foreign)[6:]}"),
+        ("auto", [own, torch.float8_e5m2], "value_cache must be float8_e4m3fn.* like key_cache"),
+    ]:
+        caches = {
+            c: valid[c].view(d) for c, d in zip(("key_cache", "value_cache"), dtypes, strict=True)
+        }
+        assert_refused(backend, op, valid | caches | {"kv_cache_dtype": name}, message, placed=True)
+
+
+@pytest.mark.parametrize("op", FLASH_OPS)
+def test_what_flash_attn_has_and_we_lack(backend, op):
+    valid = valid_arguments(backend, op)
+    lacking = {name: valid[name].cpu().to(torch.float8_e4m3fn) for name in "qkv"}
+    lacking |= (
+        dict.fromkeys(("rotary_cos", "rotary_sin"), valid["q"])
+        if op in CACHED
+        else {"dropout_p": 0.1}
+    )
+    for name, value in lacking.items():
+        with pytest.raises(NotImplementedError, match=f"^{name} "):
+            call(backend, op, valid | {name: value})
 
 
 @pytest.mark.parametrize("op", [op for op in FUNCTIONS if op != "swap_blocks"])
@@ -244,7 +395,7 @@ def test_swap_mapping_on_the_gpu(backend):
 @pytest.mark.parametrize(
     ("sizes", "dtype", "message"),
     [
-        ((1, 1, 32), torch.float8_e4m3fn, "dtype must be .* for fp8, uint8"),
+        ((1, 1, 32), torch.int8, "dtype must be .* for fp8, uint8"),
         ((-1, 1, 32), torch.float16, "num_blocks must be at least 0, got -1"),
         ((1, 0, 32), torch.float16, "num_kv_heads must be at least 1, got 0"),
         ((1, 1, 120), torch.uint8, "head_size must be a multiple of 16"),

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from ops.batches import OPS, Batch
+from ops.flash_calls import FLASH_OPS
 from ops.tensors import DTYPES, assert_accurate, randn
 
 
@@ -113,3 +114,60 @@ def test_store_fork_and_decode_work_together(backend, kv_cache_dtype):
     assert_accurate(
         package.decode(query, *caches, tables, seq_lens, **options), batch.expected()[0]
     )
+
+
+def draw_requests(backend, rng, op):
+    """A mixed batch for `attend`, or for one of flash-attn's functions."""
+    kv_heads = rng.randint(1, 3)
+    heads = kv_heads * rng.choice([1, 1, 2, 3, 4, 7, 8, 16])
+    lengths = []
+    for _ in range(rng.randint(1, 5)):
+        new = rng.choice([0, 1, 1, rng.randint(2, 8), rng.randint(9, 70), rng.randint(9, 200)])
+        lengths.append((new, rng.choice([new, rng.randint(0, new), new + rng.randint(1, 700)])))
+    if op == "dense" or op.startswith("cached"):
+        lengths = [(lengths[0][0], lengths[0][1] if op == "dense" else keys) for _, keys in lengths]
+
+    options = draw_options(rng, "decode", heads) | {"causal": rng.random() < 0.6}
+    if rng.random() < 0.3:
+        options["window"] = tuple(rng.choice([-1, 0, rng.randint(1, 150)]) for _ in "lr")
+    if rng.random() < 0.2:
+        options["alibi_slopes"] = randn(len(lengths), heads).abs() / 20
+    if op != "attend":
+        options = {
+            name: value for name, value in options.items() if name[:2] not in ("kv", "k_", "v_")
+        }
+    elif "k_scale" in options and rng.random() < 0.5:
+        options |= {
+            name: options[name] * (1 + randn(kv_heads).abs()) for name in ("k_scale", "v_scale")
+        }
+    flash = op != "attend" or rng.random() < 0.5
+    options["layout"] = "flash" if flash else "paged"
+    options["block_size"] = rng.choice([1, 3, 16, 100, 256] if flash else [8, 16, 24, 32, 128])
+
+    dtype = rng.choice(list(DTYPES.values()))
+    x = 16 if "kv_cache_dtype" in options else 16 // dtype.itemsize
+    head_size = x * rng.randint(32 // x, rng.choice([128, 128, 512]) // x)
+    return Batch.random(
+        backend, lengths, (heads, kv_heads), head_size, dtype, rng.getrandbits(30), **options
+    )
+
+
+def check_random_requests(backend, seeds):
+    for seed in seeds:
+        op = "attend" if seed % 2 else FLASH_OPS[seed // 2 % len(FLASH_OPS)]
+        batch = draw_requests(backend, random.Random(seed), op)
+        print(seed, op, batch.query.dtype, batch.value_cache.shape, batch.new, batch.seq_lens)
+        batch.poison_before_windows().check(backend, op)
+
+
+@pytest.mark.whole_requests
+@pytest.mark.parametrize("first", range(0, 160, 20))
+def test_random_requests(backend, first):
+    check_random_requests(backend, range(first, first + 20))
+
+
+@pytest.mark.full
+@pytest.mark.whole_requests
+@pytest.mark.parametrize("first", range(1000, 2000, 100))
+def test_many_more_random_requests(backend, first):
+    check_random_requests(backend, range(first, first + 100))

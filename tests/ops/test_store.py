@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ops import reference
+from ops.batches import call
 from ops.stores import STORES, check_store, store_case
 from ops.tensors import DTYPES, assert_same_bits, padded, randn, whole_storage
 
@@ -123,6 +124,44 @@ def test_convert_takes_different_shapes_and_a_tensor_as_scale(backend):
     assert whole_storage(output).tolist() == [0x7F, *expected.flatten().tolist(), 0x7F]
 
 
+@every_store
+@pytest.mark.parametrize("name", FP8_NAMES[1:])
+def test_a_float8_dtype_names_the_format(backend, op, name):
+    arguments, expected = store_case(backend, op, [3, 70, 18], name=name)
+    fp8 = reference.fp8_type(name, backend.fnuz)
+    for kv_cache_dtype in ("auto", name):
+        placed = backend.put(arguments)
+        caches = {cache: placed[cache].view(fp8) for cache in ("key_cache", "value_cache")}
+        call(backend, op, placed | caches | {"kv_cache_dtype": kv_cache_dtype})
+        assert_same_bits(placed["key_cache"], expected[0])
+        assert_same_bits(placed["value_cache"], expected[1])
+
+    values, codes = backend.put([randn(40), torch.zeros(40, dtype=torch.uint8)])
+    backend.package.convert_fp8(codes.view(fp8), values, 0.5, "auto")
+    assert_same_bits(codes, reference.encode(values.cpu(), 0.5, fp8))
+    backend.package.convert_fp8(values, codes.view(fp8), 1.0, name)
+    assert_same_bits(values, codes.cpu().view(fp8).float())
+
+
+@every_store
+def test_stores_default_to_auto_and_a_scale_of_one(backend, op):
+    arguments, expected = store_case(backend, op, [3, 70, 18])
+    check_store(backend, op, dict(list(arguments.items())[:5]), expected)
+    arguments, expected = store_case(backend, op, [3], name="fp8_e5m2", scales=(1.0, 1.0))
+    placed = backend.put(list(arguments.values())[:5])
+    getattr(backend.package, op)(
+        *placed[:2], *(c.view(torch.float8_e5m2) for c in placed[2:4]), placed[4]
+    )
+    assert_same_bits(placed[3], expected[1])
+
+
+@pytest.mark.whole_requests
+@every_store
+def test_store_with_a_scale_for_each_head(backend, op):
+    scales = torch.tensor([0.1, 5.0]), torch.tensor([3.0, -0.25])
+    check_store(backend, op, *store_case(backend, op, [3, 70, 18], name="fp8", scales=scales))
+
+
 def test_convert_nothing(backend):
     assert convert(backend, torch.zeros(0, 4), torch.uint8).shape == (0, 4)
 
@@ -137,3 +176,12 @@ def test_allocate_cache(backend, dtype, x):
     assert [cache.shape for cache in caches] == [(3, 2, 64 // x, 8, x), (3, 2, 64, 8)]
     for cache in caches:
         assert (cache.dtype, cache.device.type, cache.any()) == (dtype, backend.device, False)
+
+
+def test_allocate_a_flash_cache_of_float8(backend):
+    if backend.device == "mps":
+        pytest.skip("MPS has no float8 dtypes")
+    options = {"dtype": torch.float8_e5m2, "device": backend.device, "layout": "flash"}
+    for cache in backend.package.allocate_cache(3, 2, 64, block_size=5, **options):
+        assert (cache.shape, cache.dtype) == ((3, 5, 2, 64), torch.float8_e5m2)
+        assert not cache.view(torch.uint8).any()

@@ -1,15 +1,24 @@
 """The ops as torch sees them: opcheck, inference mode, device queries, graphs and streams."""
 
+from itertools import takewhile
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ops.batches import Batch, call
-from ops.calls import FUNCTIONS, assert_same_tensors, tensors_in, valid_arguments
+from ops.calls import (
+    FUNCTIONS,
+    REQUEST_OPS,
+    assert_same_tensors,
+    every_function,
+    tensors_in,
+    valid_arguments,
+)
 from ops.tensors import assert_same_bits
 
 PLAIN = {"out": None, "alibi_slopes": None}
-every_function = pytest.mark.parametrize("op", FUNCTIONS)
+every_gpu_function = pytest.mark.parametrize("op", FUNCTIONS)
 
 
 class Recorder(TorchDispatchMode):
@@ -21,8 +30,18 @@ class Recorder(TorchDispatchMode):
         self.calls.append((func, args))
         return func(*args, **(kwargs or {}))
 
+    def ours(self):
+        return [(func, args) for func, args in self.calls if func.namespace != "aten"]
 
-@pytest.mark.parametrize("op", [*FUNCTIONS, "decode_plain"])
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        *FUNCTIONS,
+        "decode_plain",
+        *(pytest.param(op, marks=pytest.mark.whole_requests) for op in REQUEST_OPS),
+    ],
+)
 def test_opcheck(backend, op):
     if op == "decode_plain":
         op, arguments = "decode", valid_arguments(backend, "decode") | PLAIN
@@ -33,7 +52,19 @@ def test_opcheck(backend, op):
         call(backend, op, arguments)
     # The other checks trace the binding, which the emulators share with the CPU.
     checks = {"test_utils": "test_schema"} if backend.name not in ("cpu", "cuda", "mps") else {}
-    assert set(torch.library.opcheck(*recorder.calls[-1], **checks).values()) == {"SUCCESS"}
+    (ours,) = recorder.ours()
+    assert set(torch.library.opcheck(*ours, **checks).values()) == {"SUCCESS"}
+
+
+@pytest.mark.whole_requests
+@pytest.mark.parametrize("op", REQUEST_OPS)
+def test_one_op_serves_all_and_copies_nothing(backend, op):
+    arguments = valid_arguments(backend, op)
+    with Recorder() as recorder:
+        call(backend, op, arguments)
+    assert [func.overloadpacket for func, _ in recorder.ours()] == [backend.package.ops.attend]
+    before = takewhile(lambda func: func.namespace == "aten", (func for func, _ in recorder.calls))
+    assert all("empty" in func.name() for func in before)
 
 
 @pytest.mark.parametrize("changes", [{}, PLAIN], ids=["options", "plain"])
@@ -74,7 +105,7 @@ def cuda(backend):
     return backend
 
 
-@every_function
+@every_gpu_function
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
 def test_cuda_graph(cuda, op, kv_cache_dtype):
     expected = call(cuda, op, valid_arguments(cuda, op, kv_cache_dtype))
@@ -103,7 +134,7 @@ def test_cuda_graph_follows_new_lengths(cuda, dtype):
         assert_same_bits(arguments["out"], cuda.package.decode(**arguments | {"out": None}))
 
 
-@every_function
+@every_gpu_function
 def test_second_stream(cuda, op):
     """The inputs exist only behind slow work on a side stream, so any other stream is too early."""
     expected = call(cuda, op, valid_arguments(cuda, op))

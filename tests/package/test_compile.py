@@ -1,10 +1,14 @@
 """Every function under torch.compile(fullgraph=True)."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
-from ops.batches import Batch, call
-from ops.calls import FUNCTIONS, assert_same_tensors, valid_arguments
-from ops.tensors import assert_same_bits, randn
+from ops.backends import Backend
+from ops.batches import NAMES, Batch, call
+from ops.calls import FUNCTIONS, REQUEST_OPS, assert_same_tensors, valid_arguments
+from ops.tensors import assert_accurate, assert_same_bits, randn
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import paged_attention
 
@@ -21,14 +25,56 @@ def fresh_compiler(monkeypatch, tmp_path_factory):
 
 
 @every_compiler
-@pytest.mark.parametrize("op", FUNCTIONS)
+@pytest.mark.parametrize("op", FUNCTIONS + REQUEST_OPS)
 def test_each_function(cpu, op, compiler):
-    function = getattr(paged_attention, f"paged_attention_{op}" if op in ("v1", "v2") else op)
-    compiled = torch.compile(function, fullgraph=True, backend=compiler, dynamic=False)
+    name = NAMES.get(op, op)
+    compiled = torch.compile(
+        getattr(paged_attention, name), fullgraph=True, backend=compiler, dynamic=False
+    )
+    backend = Backend("cpu", SimpleNamespace(**{name: compiled}))
     for kv_cache_dtype in ("auto", "fp8"):
-        actual = valid_arguments(cpu, op, kv_cache_dtype)
-        compiled(**actual)
+        actual = call(backend, op, valid_arguments(cpu, op, kv_cache_dtype))
         assert_same_tensors(actual, call(cpu, op, valid_arguments(cpu, op, kv_cache_dtype)))
+
+
+@pytest.mark.parametrize("op", ["v1", "decode", *REQUEST_OPS])
+@pytest.mark.parametrize("changing", ["window", "batch", "tokens", "keys", "all"])
+def test_changing_sizes_compile_at_most_twice(cpu, op, changing):
+    name, counter = NAMES.get(op, op), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(getattr(paged_attention, name), fullgraph=True, backend=counter)
+    backend = Backend("cpu", SimpleNamespace(**{name: compiled}))
+    for turn in range(4):
+        sizes = {"window": 11, "batch": 3, "tokens": 5, "keys": 70}
+        for size in sizes if changing == "all" else [changing]:
+            sizes[size] += turn * (32 if size == "keys" else 2)
+        options = {} if op == "v1" else {"window": sizes["window"], "layout": "flash"}
+        lengths = [(sizes["tokens"] if op in REQUEST_OPS else 1, sizes["keys"])] * sizes["batch"]
+        Batch.random(cpu, lengths, **options).check(backend, op)
+    assert counter.frame_count <= 2
+
+
+def test_bounds_as_tensors(cpu):
+    batch = Batch.random(cpu, [(5, 9), (2, 30)])
+    compiled = torch.compile(
+        paged_attention.flash_attn_varlen_func, fullgraph=True, backend="aot_eager"
+    )
+    backend = Backend("cpu", SimpleNamespace(flash_attn_varlen_func=compiled))
+    batch.check(backend, "packed", max_seqlen_q=torch.tensor(5), max_seqlen_k=torch.tensor(30))
+
+
+@every_compiler
+@pytest.mark.parametrize("op", ["decode", "attend", "dense"])
+def test_a_compiled_backward_pass_raises_only_when_it_runs(cpu, op, compiler):
+    name = NAMES.get(op, op)
+    compiled = torch.compile(getattr(paged_attention, name), fullgraph=True, backend=compiler)
+    batch = Batch.random(cpu, [(1, 9)] * 2)
+    arguments = batch.arguments(op)
+    arguments.pop("out", None)
+    arguments["q" if op == "dense" else "query"].requires_grad_()
+    out = call(Backend("cpu", SimpleNamespace(**{name: compiled})), op, arguments)["out"]
+    assert_accurate(out, batch.expected()[0])
+    with pytest.raises(RuntimeError, match=f"{name} has no backward pass"):
+        out.sum().backward()
 
 
 def step(qkv, key_cache, value_cache, block_tables, seq_lens):

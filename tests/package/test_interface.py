@@ -16,7 +16,7 @@ ATTENTION = (
     "alibi_slopes kv_cache_dtype k_scale v_scale tp_rank=0 blocksparse_local_blocks=0 "
     "blocksparse_vert_stride=0 blocksparse_block_size=64 blocksparse_head_sliding_step=0"
 )
-STORE = "key value key_cache! value_cache! slot_mapping kv_cache_dtype k_scale v_scale"
+STORE = "key value key_cache! value_cache! slot_mapping kv_cache_dtype=auto k_scale=1.0 v_scale=1.0"
 FUNCTIONS = {
     "paged_attention_v1": f"out! {ATTENTION}",
     "paged_attention_v2": f"out! exp_sum! max_logits! tmp_out! {ATTENTION}",
@@ -32,17 +32,40 @@ NAMES_IN_OPS = {
     "input": "src_cache",
     "kv_dtype": "kv_cache_dtype",
 }
+OPTIONS = (
+    "dropout_p=0.0 softmax_scale=None causal=False window_size=(-1,-1) softcap=0.0 "
+    "alibi_slopes=None deterministic=False return_attn_probs=False"
+)
+FLASH_ATTN = {
+    "flash_attn_func": f"q k v {OPTIONS} s_aux=None",
+    "flash_attn_varlen_func": "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k "
+    f"{OPTIONS} block_table=None s_aux=None",
+    "flash_attn_with_kvcache": "q k_cache v_cache k=None v=None rotary_cos=None rotary_sin=None "
+    "cache_seqlens=None cache_batch_idx=None cache_leftpad=None block_table=None "
+    "softmax_scale=None causal=False window_size=(-1,-1) softcap=0.0 rotary_interleaved=True "
+    "alibi_slopes=None num_splits=0 return_softmax_lse=False s_aux=None",
+}
+
+
+def spelled(name):
+    parameters = inspect.signature(getattr(paged_attention, name)).parameters.values()
+    words = [p.name if p.default is p.empty else f"{p.name}={p.default}" for p in parameters]
+    return [word.replace(" ", "") for word in words]
 
 
 def test_public_names():
-    assert set(paged_attention.__all__) == {*FUNCTIONS, "ops", "decode", "allocate_cache"}
+    own = {"ops", "attend", "decode", "allocate_cache"}
+    assert set(paged_attention.__all__) == {*FUNCTIONS, *FLASH_ATTN, *own}
+
+
+@pytest.mark.parametrize("name", FLASH_ATTN)
+def test_flash_attn_signature(name):
+    assert spelled(name) == FLASH_ATTN[name].split()
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_signature_and_schema(name):
-    parameters = inspect.signature(getattr(paged_attention, name)).parameters.values()
-    spelled = [p.name if p.default is p.empty else f"{p.name}={p.default}" for p in parameters]
-    assert spelled == FUNCTIONS[name].replace("!", "").split()
+    assert spelled(name) == FUNCTIONS[name].replace("!", "").split()
 
     schema = getattr(ops, name).default._schema
     expected = [word.partition("=")[0] for word in FUNCTIONS[name].split()]

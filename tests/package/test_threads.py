@@ -1,5 +1,8 @@
 """Calls from several Python threads, and torch's own thread pool."""
 
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -56,3 +59,16 @@ def test_every_function_at_once(cpu):
         assert_same_tensors(arguments, expected[index])
 
     at_once(work, len(FUNCTIONS))
+
+
+@pytest.mark.parametrize("hazard", ["small_stack", "changing_indices"])
+def test_no_crash(hazard):
+    """In a process of its own, since the fault is a segfault."""
+    script = (
+        f"import sys; sys.path[:] = {sys.path!r}; from package import hazards; hazards.{hazard}()"
+    )
+    environment = os.environ | {"OMP_STACKSIZE": "128K"}
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout) == (0, "survived\n"), result.stderr

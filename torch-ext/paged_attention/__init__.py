@@ -1,11 +1,12 @@
 """Attention over a paged key-value cache, for CPU, CUDA, ROCm and Metal.
 
-`allocate_cache`, `reshape_and_cache` and `decode` are all that most callers need. The other
-functions match `kernels-community/paged-attention`. A bad argument raises RuntimeError before
-anything is written.
+`allocate_cache`, `reshape_and_cache`, `attend` and `decode` are all that most callers need. The
+other functions match flash-attn's and those of `kernels-community/paged-attention`. A bad argument
+raises RuntimeError before anything is written.
 """
 
-from ._attention import decode, paged_attention_v1, paged_attention_v2
+from . import _meta
+from ._attend import attend
 from ._cache import (
     allocate_cache,
     convert_fp8,
@@ -14,15 +15,23 @@ from ._cache import (
     reshape_and_cache_flash,
     swap_blocks,
 )
+from ._decode import decode, paged_attention_v1, paged_attention_v2
+from ._flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ._ops import ops
+
+_meta.register()
 
 __version__ = "0.1.0"
 
 __all__ = [
     "allocate_cache",
+    "attend",
     "convert_fp8",
     "copy_blocks",
     "decode",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
     "ops",
     "paged_attention_v1",
     "paged_attention_v2",

@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ._arguments import FLOAT8, is_flash, scale_tensors
+from ._autograd import mark_written
 from ._ops import ops
-from ._scales import scale_tensor
 
-_CACHE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8)
+_CACHE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8, *FLOAT8)
 _KEY_PACK_BYTES = 16
 
 _store_paged = ops.reshape_and_cache.default
@@ -23,16 +24,20 @@ def allocate_cache(
     block_size: int = 16,
     dtype: torch.dtype,
     device: torch.device | str | int = "cpu",
+    layout: str = "paged",
 ) -> tuple[Tensor, Tensor]:
     """Return a zeroed key cache and value cache for `num_blocks * block_size` tokens.
 
-    `dtype` is the query's, or `torch.uint8` for fp8. The key cache is
-    `[num_blocks, num_kv_heads, head_size // x, block_size, x]`, where `x` elements fill 16 bytes.
-    The value cache is `[num_blocks, num_kv_heads, head_size, block_size]`.
+    `dtype` is the query's, or for fp8 a float8 dtype or `torch.uint8`. In the paged layout the key
+    cache is `[num_blocks, num_kv_heads, head_size // x, block_size, x]`, where `x` elements fill 16
+    bytes, and the value cache is `[num_blocks, num_kv_heads, head_size, block_size]`. In the flash
+    layout both are `[num_blocks, block_size, num_kv_heads, head_size]`.
     """
+    flash = is_flash(layout)
     if dtype not in _CACHE_DTYPES:
         raise RuntimeError(
-            f"dtype must be torch.float32, float16, bfloat16 or, for fp8, uint8, got {dtype!r}"
+            "dtype must be torch.float32, float16, bfloat16 or, for fp8, uint8, float8_e4m3fn, "
+            f"float8_e4m3fnuz or float8_e5m2, got {dtype!r}"
         )
     for name, size, least in (
         ("num_blocks", num_blocks, 0),
@@ -45,10 +50,13 @@ def allocate_cache(
     x = _KEY_PACK_BYTES // dtype.itemsize
     if head_size % x:
         raise RuntimeError(f"head_size must be a multiple of {x} for {dtype}, got {head_size}")
-    blocks = (num_blocks, num_kv_heads)
+    key_shape: tuple[int, ...] = (num_kv_heads, head_size // x, block_size, x)
+    value_shape = (num_kv_heads, head_size, block_size)
+    if flash:
+        key_shape = value_shape = (block_size, num_kv_heads, head_size)
     return (
-        torch.zeros(*blocks, head_size // x, block_size, x, dtype=dtype, device=device),
-        torch.zeros(*blocks, head_size, block_size, dtype=dtype, device=device),
+        torch.zeros(num_blocks, *key_shape, dtype=dtype, device=device),
+        torch.zeros(num_blocks, *value_shape, dtype=dtype, device=device),
     )
 
 
@@ -58,15 +66,15 @@ def reshape_and_cache(
     key_cache: Tensor,
     value_cache: Tensor,
     slot_mapping: Tensor,
-    kv_cache_dtype: str,
-    k_scale: float | Tensor | None,
-    v_scale: float | Tensor | None,
+    kv_cache_dtype: str = "auto",
+    k_scale: float | Tensor | None = 1.0,
+    v_scale: float | Tensor | None = 1.0,
 ) -> None:
     """Store `key[i]` and `value[i]`, each `[num_kv_heads, head_size]`, at `slot_mapping[i]`.
 
     A slot is `block * block_size + offset`, in int64. A negative one is padding, and no slot may
-    repeat. Under `"auto"` the copy is exact and the scales are ignored. Under an fp8 name the
-    tokens are divided by their scale, rounded to nearest even and saturated.
+    repeat. Into a cache of the tokens' dtype the copy is exact, and the scales are ignored. For an
+    fp8 cache the tokens are divided by their scale, rounded to nearest even and saturated.
     """
     _store_paged(
         key,
@@ -75,9 +83,9 @@ def reshape_and_cache(
         value_cache,
         slot_mapping,
         kv_cache_dtype,
-        scale_tensor(k_scale, kv_cache_dtype),
-        scale_tensor(v_scale, kv_cache_dtype),
+        *scale_tensors(kv_cache_dtype, key_cache, k_scale, v_scale),
     )
+    mark_written(key_cache, value_cache)
 
 
 def reshape_and_cache_flash(
@@ -86,13 +94,13 @@ def reshape_and_cache_flash(
     key_cache: Tensor,
     value_cache: Tensor,
     slot_mapping: Tensor,
-    kv_cache_dtype: str,
-    k_scale: float | Tensor | None,
-    v_scale: float | Tensor | None,
+    kv_cache_dtype: str = "auto",
+    k_scale: float | Tensor | None = 1.0,
+    v_scale: float | Tensor | None = 1.0,
 ) -> None:
     """`reshape_and_cache` for caches of shape `[num_blocks, block_size, num_kv_heads, head_size]`.
 
-    That is flash-attn's layout. The attention functions here do not read it.
+    That is flash-attn's layout, which `attend` and `decode` read with `layout="flash"`.
     """
     _store_flash(
         key,
@@ -101,9 +109,9 @@ def reshape_and_cache_flash(
         value_cache,
         slot_mapping,
         kv_cache_dtype,
-        scale_tensor(k_scale, kv_cache_dtype),
-        scale_tensor(v_scale, kv_cache_dtype),
+        *scale_tensors(kv_cache_dtype, key_cache, k_scale, v_scale),
     )
+    mark_written(key_cache, value_cache)
 
 
 def copy_blocks(
@@ -115,6 +123,7 @@ def copy_blocks(
     `(source, destination)`. A destination must not repeat or also be a source.
     """
     ops.copy_blocks.default(key_caches, value_caches, block_mapping)
+    mark_written(*key_caches, *value_caches)
 
 
 def swap_blocks(src: Tensor, dst: Tensor, block_mapping: Tensor) -> None:
@@ -124,11 +133,14 @@ def swap_blocks(src: Tensor, dst: Tensor, block_mapping: Tensor) -> None:
     them is on the CPU.
     """
     ops.swap_blocks.default(src, dst, block_mapping)
+    mark_written(dst)
 
 
 def convert_fp8(output: Tensor, input: Tensor, scale: float = 1.0, kv_dtype: str = "fp8") -> None:
-    """Encode `input / scale` into a uint8 `output`, or decode a uint8 `input` and multiply.
+    """Encode `input / scale` into an fp8 `output`, or decode an fp8 `input` and multiply.
 
+    The fp8 tensor is uint8, or has the float8 dtype that `kv_dtype` names; `"auto"` takes any.
     Both tensors are contiguous and have the same number of elements, in any shapes.
     """
     ops.convert_fp8.default(output, input, scale, kv_dtype)
+    mark_written(output)

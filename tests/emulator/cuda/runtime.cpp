@@ -60,6 +60,8 @@ Error API(GetDevice)(int* index) {
 Error API(DeviceGetAttribute)(int* value, Attribute attribute, int index) {
   const std::map<int, int> attributes = {
 #ifdef USE_ROCM
+      {hipDeviceAttributeComputeCapabilityMajor, 9},
+      {hipDeviceAttributeComputeCapabilityMinor, device.fnuz ? 4 : 5},
       {hipDeviceAttributeMultiprocessorCount, device.multiprocessors},
       {hipDeviceAttributeMaxSharedMemoryPerBlock, device.block_shared_bytes},
 #else

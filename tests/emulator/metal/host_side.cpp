@@ -16,10 +16,8 @@ class Wrapper final : public Backend {
   const Backend& real = metal_backend();
 
   Limits limits() const override { return real.limits(); }
-  int64_t workspace_bytes(const AttentionParams& p, const Launch& launch) const override {
-    return real.workspace_bytes(p, launch);
-  }
-  void attention(const AttentionParams& p, Buffer workspace, const Launch& launch) const override {
+  void attention(const AttentionParams& p, Workspace& workspace,
+                 const Launch& launch) const override {
     real.attention(p, workspace, launch);
   }
   void store(const StoreParams& p, const Launch& launch) const override { real.store(p, launch); }

@@ -21,7 +21,18 @@ INLINE void save(void* to, Vector x) {
   std::memcpy(to, &x, sizeof(x));
 }
 
-constexpr int round_up(int x, int multiple) { return (x + multiple - 1) / multiple * multiple; }
+// Asks for `Size` bytes in cache `Level` 1 or 2. The address need not be valid.
+template <int Size, int Level>
+INLINE void prefetch(const char* address) {
+  UNROLL for (int line = 0; line < Size; line += 64) {
+#if defined(__x86_64__)
+    // Volatile, or gcc moves all of a loop's prefetches to one place.
+    asm volatile("prefetcht%c1 %0" : : "m"(address[line]), "i"(Level - 1));
+#else
+    __builtin_prefetch(address + line, 0, 4 - Level);
+#endif
+  }
+}
 
 INLINE float sum_of(Floats x) {
   const Quad quad = add_lanes(x);
@@ -34,7 +45,7 @@ INLINE float max_of(Floats x) {
   return std::max(std::max(floats[0], floats[1]), std::max(floats[2], floats[3]));
 }
 
-using Bits = uint32_t __attribute__((vector_size(kVectorBytes)));
+using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
 
 // e^x = power * (1 + f * series), where power is a power of two, for x from -87 to 0.
 struct Exponential {
@@ -45,17 +56,17 @@ INLINE Exponential split_exp(Floats x) {
   constexpr float kLog2E = 1.44269504f;
   constexpr float kRounder = 0x1.8p23f + 127;  // leaves a biased exponent in the last bits
   const Floats rounded = x * kLog2E + kRounder;
-  const Floats f = x * kLog2E + (kRounder - rounded), square = f * f;
+  const Floats f = x * kLog2E + (kRounder - rounded);
   // (2^f - 1) / f for |f| <= 1/2, to a relative error of 5e-7.
-  const Floats high = square * 0.00133240053f + (f * 0.00966620486f + 0.0555052395f);
-  return {(Floats)((Bits)rounded << 23), f, square * high + (f * 0.240223521f + 0.693147136f)};
+  const Floats high = (f * 0.00133240053f + 0.00966620486f) * f + 0.0555052395f;
+  return {(Floats)((Bits)rounded << 23), f, (high * f + 0.240223521f) * f + 0.693147136f};
 }
 
 // Zero below -76: so small a weight changes no result, and its products would be subnormal, which
 // is slow. NaN stays NaN.
 INLINE Floats exp_of_negative(Floats x) {
   const Exponential e = split_exp(x);
-  return (Floats)((Bits)(e.power * e.f * e.series + e.power) & ~(Bits)(x < splat(-76)));
+  return x < splat(-76) ? Floats{} : (e.f * e.series + 1.0f) * e.power;
 }
 
 // From e^x - 1, which keeps its relative accuracy near zero.

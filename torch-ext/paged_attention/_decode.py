@@ -8,22 +8,18 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
+from ._arguments import FLOAT8, is_flash, new_result, scale_tensors
+from ._autograd import guarded, mark_written
 from ._ops import ops
-from ._scales import scale_tensor
 
 # Looked up once: a small call takes only microseconds.
 _decode = ops.decode.default
-_decode_plain: Callable[..., Tensor] = ops.decode_plain.default
+_PLAIN: dict[str, Callable[..., Tensor]] = {
+    "paged": ops.decode_plain.default,
+    "flash": ops.decode_plain.flash,
+}
 _v1 = ops.paged_attention_v1.default
 _v2 = ops.paged_attention_v2.default
-
-
-def _decode_plain_fake(query: Tensor, *_: object) -> Tensor:
-    return query.new_empty(query.shape)
-
-
-# One library may be imported under two names, as by pip and by the `kernels` loader.
-torch.library.register_fake(ops.decode_plain.default, _decode_plain_fake, allow_override=True)
 
 
 @overload
@@ -34,14 +30,15 @@ def decode(
     block_tables: Tensor,
     seq_lens: Tensor,
     *,
+    layout: str = ...,
     scale: float | None = ...,
     alibi_slopes: Tensor | None = ...,
     window: int | None = ...,
     softcap: float | None = ...,
     sinks: Tensor | None = ...,
     kv_cache_dtype: str = ...,
-    k_scale: float | Tensor = ...,
-    v_scale: float | Tensor = ...,
+    k_scale: float | Tensor | None = ...,
+    v_scale: float | Tensor | None = ...,
     out: Tensor | None = ...,
     return_lse: Literal[False] = ...,
 ) -> Tensor: ...
@@ -55,14 +52,15 @@ def decode(
     block_tables: Tensor,
     seq_lens: Tensor,
     *,
+    layout: str = ...,
     scale: float | None = ...,
     alibi_slopes: Tensor | None = ...,
     window: int | None = ...,
     softcap: float | None = ...,
     sinks: Tensor | None = ...,
     kv_cache_dtype: str = ...,
-    k_scale: float | Tensor = ...,
-    v_scale: float | Tensor = ...,
+    k_scale: float | Tensor | None = ...,
+    v_scale: float | Tensor | None = ...,
     out: Tensor | None = ...,
     return_lse: Literal[True],
 ) -> tuple[Tensor, Tensor]: ...
@@ -75,14 +73,15 @@ def decode(
     block_tables: Tensor,
     seq_lens: Tensor,
     *,
+    layout: str = "paged",
     scale: float | None = None,
     alibi_slopes: Tensor | None = None,
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     kv_cache_dtype: str = "auto",
-    k_scale: float | Tensor = 1.0,
-    v_scale: float | Tensor = 1.0,
+    k_scale: float | Tensor | None = 1.0,
+    v_scale: float | Tensor | None = 1.0,
     out: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -95,14 +94,18 @@ def decode(
         block_tables: int32 `[num_seqs, max_blocks]`. Token `t` of sequence `s` is in block
             `block_tables[s, t // block_size]`.
         seq_lens: int32 `[num_seqs]`, the newest token included. Length 0 gives a row of zeros.
+        layout: `"paged"` or `"flash"`, as given to `allocate_cache`.
         scale: Multiplies each dot product. The default is `head_size ** -0.5`.
-        alibi_slopes: float32 `[num_heads]`. Adds `slope * (t - seq_len + 1)` to each logit.
+        alibi_slopes: float32 `[num_heads]` or `[num_seqs, num_heads]`. Adds
+            `slope * (t - seq_len + 1)` to each logit.
         window: Attend only to this many of the newest tokens.
         softcap: Turns a scaled dot product `z` into `softcap * tanh(z / softcap)`.
-        sinks: float32 `[num_heads]`, one more logit for each head, with a value of zero.
-        kv_cache_dtype: `"auto"` for a cache of the query's dtype. For a uint8 cache, its format:
-            `"fp8"`, `"fp8_e4m3"` (the same) or `"fp8_e5m2"`.
-        k_scale: What the fp8 keys were divided by, as a number or a float32 tensor.
+        sinks: `[num_heads]` in float32 or the query's dtype: one more logit for each head, with a
+            value of zero.
+        kv_cache_dtype: `"auto"` for a cache of the query's dtype or a float8 one. For a uint8
+            cache, its format: `"fp8"`, `"fp8_e4m3"` (the same) or `"fp8_e5m2"`.
+        k_scale: What the fp8 keys were divided by: a number, or a float32 tensor of one element
+            or of `[num_kv_heads]`.
         v_scale: The same for the values.
         out: Where to write the result. It may be `query`.
         return_lse: Also return the log of each softmax denominator, float32
@@ -111,14 +114,20 @@ def decode(
     Returns:
         The result, shaped like `query`, or `(result, lse)`.
     """
-    if out is None:
-        plain = alibi_slopes is None and window is None and softcap is None and sinks is None
-        if plain and kv_cache_dtype == "auto" and not return_lse:
-            return _decode_plain(query, key_cache, value_cache, block_tables, seq_lens, scale)
-        out = torch.empty_like(query)
-    lse = query.new_empty(query.shape[:2], dtype=torch.float32) if return_lse else None
+    plain = alibi_slopes is None and window is None and softcap is None and sinks is None
+    plain = plain and out is None and not return_lse and kv_cache_dtype == "auto"
+    if plain and layout in _PLAIN and getattr(key_cache, "dtype", None) not in FLOAT8:
+        result = _PLAIN[layout](query, key_cache, value_cache, block_tables, seq_lens, scale)
+        # Torch passes the flag on from the inputs, and one look is quicker than three.
+        if result.requires_grad:
+            return guarded("decode", result, query, key_cache, value_cache)
+        return result
+
+    result = new_result(query, "query") if out is None else out
+    lse = result.new_empty(result.shape[:2], dtype=torch.float32) if return_lse else None
+    scales = scale_tensors(kv_cache_dtype, key_cache, k_scale, v_scale)
     _decode(
-        out,
+        result,
         lse,
         query,
         key_cache,
@@ -126,15 +135,19 @@ def decode(
         block_tables,
         seq_lens,
         scale,
+        is_flash(layout),
         alibi_slopes,
         window,
         softcap,
         sinks,
         kv_cache_dtype,
-        scale_tensor(k_scale, kv_cache_dtype),
-        scale_tensor(v_scale, kv_cache_dtype),
+        *scales,
     )
-    return out if lse is None else (out, lse)
+    if out is not None:
+        mark_written(out)
+    inputs = query, key_cache, value_cache, alibi_slopes, sinks, *scales
+    result = guarded("decode", result, *inputs)
+    return result if lse is None else (result, guarded("decode", lse, *inputs))
 
 
 def paged_attention_v1(
@@ -179,14 +192,14 @@ def paged_attention_v1(
         max_seq_len,
         alibi_slopes,
         kv_cache_dtype,
-        scale_tensor(k_scale, kv_cache_dtype),
-        scale_tensor(v_scale, kv_cache_dtype),
+        *scale_tensors(kv_cache_dtype, key_cache, k_scale, v_scale),
         tp_rank,
         blocksparse_local_blocks,
         blocksparse_vert_stride,
         blocksparse_block_size,
         blocksparse_head_sliding_step,
     )
+    mark_written(out)
 
 
 def paged_attention_v2(
@@ -236,11 +249,11 @@ def paged_attention_v2(
         max_seq_len,
         alibi_slopes,
         kv_cache_dtype,
-        scale_tensor(k_scale, kv_cache_dtype),
-        scale_tensor(v_scale, kv_cache_dtype),
+        *scale_tensors(kv_cache_dtype, key_cache, k_scale, v_scale),
         tp_rank,
         blocksparse_local_blocks,
         blocksparse_vert_stride,
         blocksparse_block_size,
         blocksparse_head_sliding_step,
     )
+    mark_written(out, exp_sum, max_logits, tmp_out)

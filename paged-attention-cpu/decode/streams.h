@@ -1,8 +1,7 @@
 // Fetches the blocks that the kernel needs next, a few lines with each step of its present work.
 #pragma once
 
-#include "isa/target.h"
-#include "kernel/tile.h"
+#include "vector/math.h"
 
 namespace paged_attention::cpu {
 namespace {
@@ -10,19 +9,6 @@ namespace {
 // With 512-bit vectors the arithmetic is so quick that prefetches come faster than memory answers.
 // Zen 5 then drops some, and each that it drops stalls a later load.
 constexpr bool kOutrunsMemory = sizeof(Floats) >= 64;
-
-// Asks for `Size` bytes in cache `Level` 1 or 2. The address need not be valid.
-template <int Size, int Level>
-INLINE void prefetch(const char* address) {
-  UNROLL for (int line = 0; line < Size; line += 64) {
-#if defined(__x86_64__)
-    // Volatile, or gcc moves all of a loop's prefetches to one place.
-    asm volatile("prefetcht%c1 %0" : : "m"(address[line]), "i"(Level - 1));
-#else
-    __builtin_prefetch(address + line, 0, 4 - Level);
-#endif
-  }
-}
 
 // What an inner loop prefetches, with each `Size` bytes of work. It needs no load and no branch.
 template <int Size>

@@ -1,0 +1,89 @@
+// The decode kernel for the paged layout.
+//
+// For each tile of keys it visits the span's KV heads in turn, since they are neighbours in each
+// block. While it multiplies a head's keys it prefetches that head's values, and while it
+// multiplies the values it prefetches the next keys, so arithmetic and memory never take turns.
+#pragma once
+
+#include "decode/paged_products.h"
+#include "decode/softmax.h"
+
+namespace paged_attention::cpu {
+namespace {
+
+template <typename Codec>
+void decode_paged(const AttentionParams& p, const Span& span, Sums totals, char* memory) {
+  constexpr int kBytes = sizeof(typename Codec::Element), kStep = kStepElements<Codec>;
+  const int head_size = p.cache.head_size, block_size = p.cache.block_size;
+  const int64_t key_stride = key_addresses(p.cache, kBytes).head;
+  const int64_t value_stride = value_addresses(p.cache, kBytes).head;
+  const int64_t width = row_order(p, *span.seq).rows_per_kv_head();
+  const DecodeScratch scratch(p, span.rows, width, memory);
+  const RowState* const rows = scratch.states;
+  const auto logits = reinterpret_cast<float (*)[kPagedTileKeys]>(scratch.logits);
+  alignas(64) char mask[kPagedTileKeys * kBytes];
+  float decays[kStageRows];
+
+  describe_rows(p, span, scratch.states);
+  load_queries<InOrder<Codec>>(p, rows, span.rows, scratch.queries);
+  start_sums(totals, span.rows);
+
+  TileWalker walker(p, span, kOutrunsMemory ? 64 : 128);
+  const int piece_bytes = walker.piece_keys * head_size * kBytes;
+  Tile tiles[2];
+  if (!walker.next(tiles[0])) return;
+  const int64_t first_keys = rows[0].kv_head * key_stride;
+  Prefetcher(tiles[0].key_pieces, tiles[0].pieces, first_keys, piece_bytes, 256).fetch_all();
+
+  for (bool more = true, odd = false; more; odd = !odd) {
+    const Tile& tile = tiles[odd];
+    more = walker.next(tiles[!odd]);
+    const int padded = round_up(tile.end, kStep);
+    std::memset(mask, 0, padded * kBytes);
+    std::memset(mask + tile.begin * kBytes, 0xFF, (tile.end - tile.begin) * kBytes);
+
+    for (int first = 0, count; first < span.rows; first += count) {
+      const int kv_head = rows[first].kv_head;
+      const int64_t left_in_head = (kv_head + 1) * width - span.first_row - first;
+      count = static_cast<int>(std::min<int64_t>({kStageRows, span.rows - first, left_in_head}));
+      const auto pace = [&](const Tile& target) ALWAYS {
+        return std::min(256,
+                        256 * target.pieces * walker.piece_keys / (sweeps_for(count) * padded));
+      };
+
+      // 1. Dot products with the keys.
+      const Slice keys{tile, kv_head * key_stride, head_size, block_size};
+      const Slice values{tile, kv_head * value_stride, head_size, block_size};
+      const float scale = p.scale * value_of(p.cache.k_scale, kv_head);
+      Prefetcher prefetcher(tile.value_pieces, tile.pieces, values.offset, piece_bytes, pace(tile));
+      for_each_sweep(count, [&](int r, int size) ALWAYS {
+        const auto multiply = with_rows(size, [](auto n) { return multiply_paged_keys<Codec, n>; });
+        multiply(keys, scratch.queries + (first + r) * totals.channels, scale, logits + r,
+                 prefetcher);
+      });
+
+      // 2. Weights.
+      for (int r = 0; r < count; ++r) {
+        decays[r] =
+            weigh_keys<Codec>(p, rows[first + r], tile, padded, logits[r], totals[first + r]);
+      }
+
+      // 3. Weighted sums of the values.
+      const bool last = first + count == span.rows;
+      const Tile& next = last && more ? tiles[!odd] : tile;
+      const int64_t next_keys = last ? first_keys : rows[first + count].kv_head * key_stride;
+      prefetcher = {next.key_pieces, next.pieces, next_keys, piece_bytes,
+                    last && !more ? 0 : pace(next)};
+      for_each_sweep(count, [&](int r, int size) ALWAYS {
+        const auto multiply = with_rows(size, [&](auto n) {
+          return run_keys(block_size) == 16 ? multiply_paged_values<Codec, n, std::min(16, kStep)>
+                                            : multiply_paged_values<Codec, n, std::min(8, kStep)>;
+        });
+        multiply(values, logits + r, mask, decays + r, totals[first + r], prefetcher);
+      });
+    }
+  }
+}
+
+}  // namespace
+}  // namespace paged_attention::cpu

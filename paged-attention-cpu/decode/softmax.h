@@ -1,0 +1,54 @@
+// The decode kernels' online softmax: from one row's logits over a tile to the weights of its keys.
+#pragma once
+
+#include "vector/codec.h"
+
+namespace paged_attention::cpu {
+namespace {
+
+// Applies the options and the mask to `count` logits. Returns the row's largest logit so far.
+[[maybe_unused]] NOINLINE float finish_logits(const AttentionParams& p, const RowState& row,
+                                              const TileKeys& tile, int count, float* logits,
+                                              float earlier_max) {
+  if (p.softcap != 0) {
+    for (int t = 0; t < tile.end; t += kWidth) {
+      save(logits + t, tanh_of(load<Floats>(logits + t) / p.softcap) * p.softcap);
+    }
+  }
+  if (p.alibi_slopes.data) {
+    for (int t = 0; t < tile.end; t += kUnitKeys) {
+      const auto distance = static_cast<float>(int64_t{tile.units[t / kUnitKeys]} - row.position);
+      for (int i = 0; i < kUnitKeys; ++i) logits[t + i] -= row.slope * std::abs(distance + i);
+    }
+  }
+  // Only a sparse tile skips keys, and then the row keeps all that it has.
+  const int begin = std::clamp(row.keys.begin - tile.units[0], tile.begin, tile.end);
+  const int end = std::clamp(row.keys.end - tile.units[0], tile.begin, tile.end);
+  for (int t = 0; t < begin; ++t) logits[t] = -INFINITY;
+  for (int t = end; t < count; ++t) logits[t] = -INFINITY;
+
+  Floats largest = splat(earlier_max);
+  for (int t = 0; t < count; t += kWidth) largest = maximum(load<Floats>(logits + t), largest);
+  return max_of(largest);
+}
+
+// Turns `count` logits into weights in place, as Codec's factors, and adds them to `total`. The
+// padding gets zero. Returns the factor by which a larger maximum shrinks the earlier weights.
+template <typename Codec>
+NOINLINE float weigh_keys(const AttentionParams& p, const RowState& row, const TileKeys& tile,
+                          int count, float* logits, Sums total) {
+  const float max = finish_logits(p, row, tile, count, logits, total.max());
+  Floats sum = {};
+  rewrite_as_factors<Codec>(logits, count, [&](Floats logit) ALWAYS {
+    const Floats weight = exp_of_negative(logit - max);
+    sum += weight;
+    return weight;
+  });
+  const float decay = exp_of_negative(splat(total.max() - max))[0];
+  total.max() = max;
+  total.weight() = total.weight() * decay + sum_of(sum);
+  return decay;
+}
+
+}  // namespace
+}  // namespace paged_attention::cpu

@@ -1,0 +1,106 @@
+// A panel: a few vectors of rows of one KV head, from their queries to their sums.
+#pragma once
+
+#include "prefill/softmax.h"
+
+namespace paged_attention::cpu {
+namespace {
+
+template <typename Codec>
+class Panel {
+ public:
+  // It has `count` rows, and the padding repeats the last. Its memory is that of row `first` of the
+  // scratch.
+  Panel(const AttentionParams& params, const PrefillScratch& scratch, int first, int count)
+      : rows(scratch.states + first),
+        count(count),
+        keys{rows[0].keys.begin, rows[count - 1].keys.end},
+        p_(params),
+        vectors_(divide_up(count, kWidth)),
+        channels_(scratch.channels),
+        queries_(reinterpret_cast<PanelLine*>(scratch.queries + first * channels_)),
+        sums_(reinterpret_cast<PanelLine*>(scratch.sums + first * Sums::floats(channels_))),
+        logits_(reinterpret_cast<PanelLine*>(scratch.logits)) {}
+
+  // Turns the queries so that each row has a lane.
+  void start() const {
+    for (int r = 0; r < count; r += kWidth) {
+      load_queries<InOrder<Codec>>(p_, rows + r, kWidth, floats(logits_));
+      transpose(floats(queries_) + r, kPanelRows, floats(logits_), channels_, kWidth,
+                channels_ / Codec::kDepth);
+    }
+    for (int v = 0; v < vectors_; ++v) {
+      maxima()[v] = splat(-FLT_MAX);
+      weights()[v] = Floats{};
+    }
+  }
+
+  // Adds a tile's keys, but for those that none of its rows keeps. The
+  // first tile overwrites the sums of values.
+  void add(const PrefillTile& tile, const PackedTile& pack, bool is_first,
+           Lookahead& lookahead) const {
+    const int begin = std::max(keys.begin - tile.first_key, 0) & -kUnitKeys;
+    const int end = round_up(std::clamp(keys.end - tile.first_key, begin + 1, tile.end), kUnitKeys);
+    const int head_size = p_.cache.head_size;
+    lookahead.spread_over(divide_up(2 * (end - begin) * head_size, Codec::kDepth * kStepWords));
+
+    // 1. Dot products with the keys.
+    const float scale = p_.scale * value_of(p_.cache.k_scale, rows->kv_head);
+    for (int t = begin; t < end; t += pack.slab) {
+      const int slab = std::min(pack.slab, end - t);
+      multiply<Codec>({queries_, pack.keys(t, slab), head_size / Codec::kDepth, slab,
+                       logits_ + (t - begin), nullptr, scale},
+                      vectors_, lookahead);
+    }
+
+    // 2. Weights.
+    PanelLine decays, ones;
+    for (int v = 0; v < vectors_; ++v) {
+      const Logits column{logits_, v, tile.first_key + begin, end - begin};
+      apply_options(p_, rows + v * kWidth, column);
+      apply_mask(rows + v * kWidth, column);
+      decays[v] = weigh_logits<Codec>(column, maxima()[v], weights()[v]);
+      ones[v] = splat(1);
+    }
+
+    // 3. Weighted sums of the values.
+    const Floats* kept = is_first ? nullptr : decays;
+    for (int t = begin; t < end; t += pack.slab, kept = ones) {
+      const int slab = std::min(pack.slab, end - t);
+      multiply<Codec>({logits_ + (t - begin) / Codec::kDepth, pack.values(t, slab),
+                       slab / Codec::kDepth, round_up(head_size, kRegisterColumns), sums_, kept, 1},
+                      vectors_, lookahead);
+    }
+  }
+
+  // Turns the sums back into rows, which last until the next call of any panel.
+  Sums finish(bool started) const {
+    const Sums result{floats(logits_), channels_};
+    if (started) {
+      transpose(result.memory, Sums::floats(channels_), floats(sums_), kPanelRows,
+                channels_ + kWidth, vectors_ * kWidth);
+    } else {
+      start_sums(result, count);
+    }
+    return result;
+  }
+
+  const RowState* const rows;
+  const int count;
+  const KeyRange keys;  // that any row keeps
+
+ private:
+  static float* floats(PanelLine* lines) { return reinterpret_cast<float*>(lines); }
+
+  Floats* maxima() const { return sums_[channels_]; }
+  Floats* weights() const { return sums_[channels_ + 1]; }
+
+  const AttentionParams& p_;
+  const int vectors_, channels_;
+  PanelLine* const queries_;
+  PanelLine* const sums_;  // line c holds float c of each row's Sums
+  PanelLine* const logits_;
+};
+
+}  // namespace
+}  // namespace paged_attention::cpu

@@ -1,0 +1,84 @@
+// The prefill kernel's online softmax, for one vector of rows. Each row has a lane to itself.
+#pragma once
+
+#include "prefill/product.h"
+
+namespace paged_attention::cpu {
+namespace {
+
+// The logits of one vector of a panel, for `count` keys from `first_key` on.
+struct Logits {
+  PanelLine* lines;
+  int vector;
+  int32_t first_key;
+  int count;  // a multiple of eight
+
+  INLINE Floats& operator[](int t) const { return lines[t][vector]; }
+};
+
+template <typename Vector, typename Get>
+INLINE Vector lanes_of(const RowState* rows, Get get) {
+  Vector x;
+  for (int lane = 0; lane < kWidth; ++lane) x[lane] = get(rows[lane]);
+  return x;
+}
+
+[[maybe_unused]] NOINLINE void apply_options(const AttentionParams& p, const RowState* rows,
+                                             Logits logits) {
+  if (p.softcap != 0) {
+    for (int t = 0; t < logits.count; ++t) logits[t] = tanh_of(logits[t] / p.softcap) * p.softcap;
+  }
+  if (p.alibi_slopes.data) {
+    const auto slopes = lanes_of<Floats>(rows, [](const RowState& row) { return row.slope; });
+    const auto distances = lanes_of<Floats>(rows, [&](const RowState& row) {
+      return static_cast<float>(int64_t{logits.first_key} - row.position);
+    });
+    for (int t = 0; t < logits.count; ++t) {
+      logits[t] -= slopes * (Floats)((Bits)(distances + static_cast<float>(t)) & 0x7FFFFFFF);
+    }
+  }
+}
+
+// Only keys that some of the rows drop cost anything. The rows' ranges rise from lane to lane.
+[[maybe_unused]] NOINLINE void apply_mask(const RowState* rows, Logits logits) {
+  const int32_t first = logits.first_key;
+  const int all_from = std::min(rows[kWidth - 1].keys.begin - first, logits.count);
+  const int all_until = std::max(rows[0].keys.end - first, 0);
+  if (all_from > 0) {
+    const auto begins = lanes_of<Ints>(rows, [&](auto& row) { return row.keys.begin - first; });
+    for (int t = 0; t < all_from; ++t) logits[t] = begins <= t ? logits[t] : splat(-INFINITY);
+  }
+  if (all_until < logits.count) {
+    const auto ends = lanes_of<Ints>(rows, [&](auto& row) { return row.keys.end - first; });
+    for (int t = all_until; t < logits.count; ++t)
+      logits[t] = ends > t ? logits[t] : splat(-INFINITY);
+  }
+}
+
+// Turns the logits into words of weights in place, and updates the rows' `max` and `weight`.
+// Returns the factors by which larger maxima shrink the earlier weights.
+template <typename Codec>
+NOINLINE Floats weigh_logits(Logits logits, Floats& max, Floats& weight) {
+  Floats largest[4] = {max, max, max, max};
+  for (int t = 0; t < logits.count; t += 4) {
+    UNROLL for (int i = 0; i < 4; ++i) largest[i] = maximum(logits[t + i], largest[i]);
+  }
+  const Floats new_max = maximum(maximum(largest[0], largest[1]), maximum(largest[2], largest[3]));
+
+  Floats sum = {};
+  for (int t = 0; t < logits.count; t += 4) {
+    Floats weights[4];
+    UNROLL for (int i = 0; i < 4; ++i) weights[i] = exp_of_negative(logits[t + i] - new_max);
+    sum += (weights[0] + weights[1]) + (weights[2] + weights[3]);
+    UNROLL for (int i = 0; i < 4; i += Codec::kDepth) {
+      logits[(t + i) / Codec::kDepth] = Codec::to_word(weights + i);
+    }
+  }
+  const Floats decay = exp_of_negative(max - new_max);
+  max = new_max;
+  weight = weight * decay + sum;
+  return decay;
+}
+
+}  // namespace
+}  // namespace paged_attention::cpu

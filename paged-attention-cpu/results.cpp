@@ -1,0 +1,94 @@
+#include "results.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+
+#include "formats.h"
+
+namespace paged_attention::cpu {
+namespace {
+
+// Writes the normalised values from element `offset` of `tensor` on.
+void write_values(const AttentionParams& p, Narrow narrow, Buffer tensor, int64_t offset, Row row,
+                  Sums sums, float factor) {
+  const int bytes = element_bytes(p.dtype);
+  char* const to = static_cast<char*>(tensor.data) + offset * bytes;
+  if (sums.weight() == 0) {  // it kept no key, though its neighbours' values may be NaN
+    std::memset(to, 0, p.cache.head_size * bytes);
+  } else {
+    factor *= value_of(p.cache.v_scale, row.kv_head);
+    narrow(p.dtype, to, sums.values(), p.cache.head_size, factor);
+  }
+}
+
+float sink_of(const AttentionParams& p, int head) {
+  return with_dtype(p.sinks_dtype, [&](auto element) {
+    return to_float(static_cast<const decltype(element)*>(p.sinks.data)[head]);
+  });
+}
+
+}  // namespace
+
+void start_sums(Sums sums, int rows) {
+  std::fill(sums.memory, sums[rows].memory, 0.0f);
+  for (int r = 0; r < rows; ++r) sums[r].max() = -FLT_MAX;
+}
+
+void merge(Sums total, Sums part) {
+  const float max = std::max(total.max(), part.max());
+  const float kept = std::exp(total.max() - max), added = std::exp(part.max() - max);
+  float* values = total.values();
+  for (int d = 0; d < total.channels; ++d) values[d] = values[d] * kept + part.values()[d] * added;
+  total.weight() = total.weight() * kept + part.weight() * added;
+  total.max() = max;
+}
+
+void write_results(const AttentionParams& p, Narrow narrow, const Span& span, Sums sums) {
+  const Sequence& seq = *span.seq;
+  const RowOrder order = row_order(p, seq);
+  Row row = order.at(span.first_row);
+  for (int r = 0; r < span.rows; ++r, row = order.after(row)) {
+    float max = sums[r].max(), weight = sums[r].weight(), kept = 1;
+    if (p.sinks.data && !seq.padding) {
+      const float sink = sink_of(p, row.head);
+      max = std::max(max, sink);
+      kept = std::exp(sums[r].max() - max);
+      weight = weight * kept + std::exp(sink - max);
+    }
+    write_values(p, narrow, p.out, p.out_strides.offset(seq.origin, row), row, sums[r],
+                 kept / weight);
+    if (p.lse.data) {
+      static_cast<float*>(p.lse.data)[p.lse_strides.offset(seq.origin, row)] =
+          max + std::log(weight);
+    }
+  }
+}
+
+void write_partition(const AttentionParams& p, Narrow narrow, const Span& span, Sums sums) {
+  const RowOrder order = row_order(p, *span.seq);
+  Row row = order.at(span.first_row);
+  for (int r = 0; r < span.rows; ++r, row = order.after(row)) {
+    const int64_t at = (span.seq->index * p.num_heads + row.head) * p.partitions.count +
+                       span.keys.begin / kPartitionSize;
+    static_cast<float*>(p.partitions.max_logits.data)[at] = sums[r].max();
+    static_cast<float*>(p.partitions.exp_sums.data)[at] = sums[r].weight();
+    write_values(p, narrow, p.partitions.tmp_out, at * p.cache.head_size, row, sums[r],
+                 1 / sums[r].weight());
+  }
+}
+
+void write_padding(const AttentionParams& p, const std::vector<Sequence>& sequences) {
+  if (!p.query_offsets.data) return;
+  const int64_t first = sequences.empty() ? 0 : sequences.back().origin + sequences.back().tokens;
+  const int64_t token_bytes = int64_t{p.num_heads} * p.cache.head_size * element_bytes(p.dtype);
+  for (int64_t token = first; token < p.num_tokens; ++token) {
+    std::memset(static_cast<char*>(p.out.data) + token * token_bytes, 0, token_bytes);
+    for (int head = 0; p.lse.data && head < p.num_heads; ++head) {
+      static_cast<float*>(p.lse.data)[p.lse_strides.offset(token, {0, 0, head})] = -INFINITY;
+    }
+  }
+}
+
+}  // namespace paged_attention::cpu

@@ -1,0 +1,83 @@
+// The memory that each kernel works in. The planner sizes it, and the kernel lays it out.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "rows.h"
+#include "span.h"
+
+namespace paged_attention::cpu {
+
+// Hands out arrays one after another. From a null base it only measures them.
+class Arena {
+ public:
+  explicit Arena(char* base) : base_(base) {}
+
+  template <typename T>
+  T* take(int64_t count) {
+    T* const array = base_ ? reinterpret_cast<T*>(base_ + bytes) : nullptr;
+    bytes += round_up<int64_t>(count * sizeof(T), 64);
+    return array;
+  }
+
+  int64_t bytes = 0;
+
+ private:
+  char* const base_;
+};
+
+constexpr int kMaxDecodeRows = 128;
+
+// The most keys in a decode kernel's tile.
+constexpr int kPagedTileKeys = 256;
+constexpr int kFlashTileKeys = 128;
+
+// The rows whose logits the paged kernel holds at once. More read their tile again from cache.
+constexpr int kStageRows = 16;
+
+struct DecodeScratch : Arena {
+  DecodeScratch(const AttentionParams& p, int rows, int64_t rows_per_kv_head, char* base)
+      : Arena(base),
+        states(take<RowState>(rows)),
+        queries(take<float>(rows * padded_channels(p.cache.head_size))),
+        logits(take<float>(p.cache.form == KvForm::kPaged
+                               ? std::min<int64_t>(rows_per_kv_head, kStageRows) * kPagedTileKeys
+                               : rows * kFlashTileKeys)) {}
+
+  RowState* const states;
+  float* const queries;
+  float* const logits;
+};
+
+// The prefill kernel takes rows in panels, whose size divides this on every instruction set.
+constexpr int kPrefillRows = 48;
+constexpr int kPrefillTileKeys = 128;
+
+struct PrefillScratch : Arena {
+  PrefillScratch(const AttentionParams& p, const Span& span, char* base)
+      : Arena(base),
+        head_rows(std::min<int64_t>(span.rows, row_order(p, *span.seq).rows_per_kv_head())),
+        heads(span.rows / head_rows),
+        padded_rows(round_up(head_rows, kPrefillRows)),
+        channels(padded_channels(p.cache.head_size)),
+        states(take<RowState>(heads * padded_rows)),
+        queries(take<float>(heads * padded_rows * channels)),
+        sums(take<float>(heads * padded_rows * Sums::floats(channels))),
+        keys(take<float>(kPrefillTileKeys * channels)),
+        values(take<float>(kPrefillTileKeys * channels)),
+        logits(take<float>(kPrefillRows * std::max(kPrefillTileKeys, Sums::floats(channels)))),
+        lookahead(take<const char*>(2 * (kPrefillTileKeys + kPrefillRows * sizeof(float)))) {}
+
+  const int head_rows, heads;  // the span's rows of each KV head, and its KV heads
+  const int padded_rows, channels;
+  RowState* const states;
+  float* const queries;
+  float* const sums;
+  float* const keys;
+  float* const values;
+  float* const logits;           // of one panel, and room to transpose its queries or sums
+  const char** const lookahead;  // for a tile, and a panel's queries and results
+};
+
+}  // namespace paged_attention::cpu

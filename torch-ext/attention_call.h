@@ -1,0 +1,63 @@
+// The checks that every attention op shares. They gather its arguments into one AttentionParams.
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+
+#include "cache_checks.h"
+#include "kernel_api.h"
+#include "torch_tensor.h"
+
+namespace paged_attention::binding {
+
+// How a query's dimensions before [H, D] are used.
+enum class QueryForm {
+  kOneToken,  // [S]
+  kDense,     // [S, Lq]
+  kPacked,    // [T], with offsets
+};
+
+// An op calls the steps that apply to it in the order below, and then `run`. Its tensors must
+// outlive this object.
+class AttentionCall {
+ public:
+  AttentionCall(const Tensor& query, QueryForm form);
+
+  void query_offsets(const Tensor& offsets, std::optional<int64_t> max_query_len);
+
+  // Takes the number of heads and the block size from the caches.
+  void caches(const CacheArguments& caches, KvForm form);
+  void caches(const CacheArguments& caches, KvForm form, int64_t kv_heads, int64_t block_size);
+  void block_tables(const Tensor& tables);
+  // An int32 tensor with an entry for each sequence, and `more`.
+  Buffer indices(const Tensor& tensor, int64_t more = 0);
+  void bound_lengths(int64_t longest, const char* name);
+
+  void scale(std::optional<double> value, const char* name);
+  void softcap(std::optional<double> value);
+  void alibi_slopes(const Tensor& slopes);
+  void sinks(const Tensor& sinks);
+
+  void out(const Tensor& out);
+  Tensor new_out();  // in place of a given one
+  // `heads_first` puts the heads before the tokens, as flash-attn does.
+  void lse(const Tensor& lse, bool heads_first);
+  // Refuses a tensor that overlaps any input named so far.
+  void require_apart_from_inputs(const Tensor& written) const;
+
+  void run();
+
+  const DeviceScope device;
+  AttentionParams params;
+
+ private:
+  Buffer input(const Tensor& tensor);
+  RowStrides strides_of(const Tensor& rows) const;
+
+  const Tensor& query_;
+  const QueryForm form_;
+  const Tensor* inputs_[16];
+  int num_inputs_ = 0;
+};
+
+}  // namespace paged_attention::binding

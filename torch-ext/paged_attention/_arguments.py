@@ -1,0 +1,63 @@
+"""Turns the arguments that the functions take into those that the ops take."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOAT8 = frozenset({torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2})
+_LONGEST = 2**31 - 1
+
+
+def scale_tensors(
+    kv_cache_dtype: str,
+    cache: Tensor,
+    k_scale: float | Tensor | None,
+    v_scale: float | Tensor | None,
+) -> tuple[Tensor | None, Tensor | None]:
+    """A number becomes a 0-d CPU tensor, which reaches the kernel by value on every device."""
+    # What is not a tensor is left for the op to refuse by name.
+    if kv_cache_dtype == "auto" and getattr(cache, "dtype", None) not in FLOAT8:
+        return None, None
+    return _scale_tensor(k_scale), _scale_tensor(v_scale)
+
+
+def _scale_tensor(scale: float | Tensor | None) -> Tensor | None:
+    if scale is None or isinstance(scale, Tensor):
+        return scale
+    return torch.scalar_tensor(scale, dtype=torch.float32, device="cpu")
+
+
+def is_flash(layout: str) -> bool:
+    if layout != "paged" and layout != "flash":
+        raise RuntimeError(f'layout must be "paged" or "flash", got {layout!r}')
+    return layout == "flash"
+
+
+def integer(value: Any, name: str) -> int:
+    """An int, a numpy integer or an integer tensor of one element, within the op's 64 bits."""
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    if not isinstance(value, (int, torch.SymInt)):
+        try:
+            value = operator.index(value)
+        except TypeError:
+            raise RuntimeError(f"{name} must be an integer, got {value!r}") from None
+    bounded: int = max(min(value, _LONGEST + 1), -_LONGEST - 1)
+    return bounded
+
+
+def window_sides(sides: Sequence[int], name: str) -> tuple[int, int]:
+    if not isinstance(sides, (tuple, list)) or len(sides) != 2:
+        raise RuntimeError(f"{name} must be a pair (left, right), got {sides!r}")
+    return integer(sides[0], name), integer(sides[1], name)
+
+
+def new_result(query: Tensor, name: str) -> Tensor:
+    if not isinstance(query, Tensor):
+        raise RuntimeError(f"{name} must be a tensor, got {type(query).__name__}")
+    return torch.empty_like(query, memory_format=torch.contiguous_format)

@@ -1,0 +1,44 @@
+"""What autograd must learn of a call, since the ops themselves tell it nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from ._ops import ops
+
+_refuse_backward = ops.refuse_backward.default
+
+
+def mark_written(*tensors: Tensor) -> None:
+    """Lets autograd notice that a tensor which it saved has changed."""
+    if not torch.compiler.is_compiling():  # a compiled graph marks its own writes
+        increment_version(tensors)
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: str, result: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.function = function
+        ctx.shapes = [tensor.shape for tensor in inputs]
+        # A copy, so that a tensor which the caller gave as `out` gets no grad_fn.
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        never = _refuse_backward(gradient, ctx.function)
+        return None, None, *(never.expand(shape) for shape in ctx.shapes)
+
+
+def guarded(function: str, result: Tensor, *inputs: Tensor | None) -> Tensor:
+    """`result`, or if an input needs a gradient, a copy whose backward pass raises."""
+    if not torch.is_grad_enabled():
+        return result
+    needy = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
+    if not needy:
+        return result
+    copy: Tensor = _NoBackward.apply(function, result.detach(), *needy)  # type: ignore[no-untyped-call]
+    return copy
