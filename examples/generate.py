@@ -1,4 +1,4 @@
-"""Decode a batch of prompts with a real model, through the paged cache and kernels."""
+"""Answer a batch of prompts with a real model, through the paged cache and kernels."""
 
 import argparse
 import sys

@@ -12,7 +12,7 @@ import transformers
 
 import paged_attention
 from package.small_models import SIZES, small_model
-from paged_attention.hf import enable
+from paged_attention.hf import _attention, enable
 
 SCRIPT = Path(__file__).parents[2] / "examples/generate.py"
 
@@ -45,6 +45,12 @@ def test_prints_each_answer_and_the_speed(folder, monkeypatch, capsys):
     assert re.fullmatch(
         rf"8 tokens decoded: [\d.]+ tokens/s \(float32, kernels: cpu, {isa}\)", lines[-1]
     )
+
+
+def test_prompts_go_through_the_kernels_too(folder, monkeypatch, capsys):
+    monkeypatch.delattr(_attention, "_dense")
+    run(monkeypatch, "--model", folder, "--max-new-tokens", 2, "7 8 9", "11")
+    assert "2 tokens decoded" in capsys.readouterr().out
 
 
 def test_one_new_token_has_no_speed(folder, monkeypatch, capsys):

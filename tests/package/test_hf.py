@@ -47,7 +47,9 @@ def count_calls(monkeypatch, module, name):
 @pytest.mark.parametrize("kind", MODELS)
 def test_greedy_search_with_left_padding(kind, monkeypatch):
     decodes = count_calls(monkeypatch, _attention, "decode")
+    prompts = count_calls(monkeypatch, _attention, "attend")
     compare(small_model(kind), left_padded(1, 33, 16))
+    assert [len(call[0]) for call in prompts] == [1 + 33 + 16] * 2
     assert len(decodes) == 2 * 23  # each layer, in each step after the prompt's
 
 
@@ -123,6 +125,38 @@ def test_a_conversation_carries_its_cache():
     expected = second_turn(model, transformers.DynamicCache())
     enable(model)
     assert_same_generation(second_turn(model, PagedCache(model.config, block_size=8)), expected)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_chunks_of_a_prompt_never_gather_the_cache(kind, monkeypatch):
+    monkeypatch.delattr(_attention, "_dense")
+    compare(small_model(kind), left_padded(50, 7), max_new_tokens=2, prefill_chunk_size=9)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("case", ["right padding", "a prefix", "not causal"])
+def test_prompts_with_other_masks_give_the_stock_logits(case):
+    model, inputs = small_model(), left_padded(9, 20)
+    model.set_attn_implementation("sdpa")
+    if case == "right padding":
+        inputs["attention_mask"] = inputs["attention_mask"].flip(1)
+    elif case == "a prefix":
+        inputs["attention_mask"] = torch.ones(2, 1, 20, 20, dtype=torch.bool).tril()
+        inputs["attention_mask"][..., :5] = True
+    else:
+        del inputs["attention_mask"]
+        for layer in model.model.layers:
+            layer.self_attn.is_causal = False
+    expected = model(**inputs).logits
+    enable(model)
+    actual = model(**inputs, past_key_values=PagedCache(model.config)).logits
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
+
+
+def test_prompts_on_a_gpu_stay_on_torchs_attention(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    monkeypatch.delattr(_attention, "attend")
+    compare(small_model("gemma2"), left_padded(50, 7), max_new_tokens=2, prefill_chunk_size=9)
 
 
 def test_padding_inside_a_window_is_refused():

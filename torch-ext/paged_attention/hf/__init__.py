@@ -25,9 +25,9 @@ _UNDO = "_paged_attention_undo"
 
 
 def enable(model: PreTrainedModel) -> None:
-    """Make `model.generate()` keep a `PagedCache` and decode with the paged kernels.
+    """Make `model.generate()` keep a `PagedCache` and attend with the paged kernels.
 
-    Prompts, and calls of the model without a `PagedCache`, run on torch's own attention.
+    Prompts on a GPU, and calls of the model without a `PagedCache`, run on torch's own attention.
 
     Raises:
         NotImplementedError: The model needs something that is not supported. It is unchanged.

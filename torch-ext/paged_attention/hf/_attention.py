@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from .._attention import decode
+from .._attend import attend
+from .._decode import decode
 from ._cache import LAYER_TAG, PagedLayer, unsupported
+from ._pages import Step
 
 
 def attention(
@@ -37,24 +39,39 @@ def attention(
     # Under autocast, rotary embeddings leave the query and the keys wider than the values.
     query, key = query.to(value.dtype), key.to(value.dtype)
     step = layer.store(key, value, attention_mask)
-    if query.shape[2] > 1:
-        if layer.positions > query.shape[2]:
-            key, value = layer.gather()
-        return _dense(module, query, key, value, attention_mask, options), None
-
     sinks = options.get("s_aux")
-    out = decode(
-        query[:, :, 0].contiguous(),
-        layer.key_cache,
-        layer.value_cache,
-        step.block_tables,
-        step.seq_lens,
-        scale=options.get("scaling"),
-        window=layer.pages.window,
-        softcap=options.get("softcap"),
-        sinks=None if sinks is None else sinks.detach().float(),
-    )
-    return out[:, None], None
+    kernel_options = {
+        "scale": options.get("scaling"),
+        "window": layer.pages.window,
+        "softcap": options.get("softcap"),
+        "sinks": None if sinks is None else sinks.detach().float(),
+    }
+    if query.shape[2] == 1:
+        caches = layer.key_cache, layer.value_cache, step.block_tables, step.seq_lens
+        return decode(query[:, :, 0].contiguous(), *caches, **kernel_options)[:, None], None
+
+    is_causal = options.get("is_causal")
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    if layer.pages.can_attend and (is_causal or attention_mask is not None):
+        return _attend_tokens(query, layer, step, kernel_options), None
+    if layer.positions > query.shape[2]:
+        key, value = layer.gather()
+    return _dense(module, query, key, value, attention_mask, options), None
+
+
+def _attend_tokens(query: Tensor, layer: PagedLayer, step: Step, options: dict[str, Any]) -> Tensor:
+    """Several new positions in each row. Padding takes no work, and comes out as zeros."""
+    query = query.transpose(1, 2).contiguous()
+    is_token = step.slots.view(query.shape[:2]) >= 0
+    offsets = torch.nn.functional.pad(is_token.sum(1).cumsum(0), (1, 0)).int()
+    arguments = layer.key_cache, layer.value_cache, step.block_tables, step.seq_lens, offsets
+    if is_token.all():
+        out: Tensor = attend(query.flatten(0, 1), *arguments, **options)
+        return out.view_as(query)
+    out = torch.zeros_like(query)
+    out[is_token] = attend(query[is_token], *arguments, **options)
+    return out
 
 
 def _dense(

@@ -97,6 +97,8 @@ class PagedLayer(CacheLayerMixin):
         rows, _, new, _ = keys.shape
         if self.pages.positions == self.positions:  # the first of the layers that share the table
             self._plan(rows, new, mask)
+            # The GPU kernels only decode.
+            self.pages.can_attend = keys.is_cpu and new > 1 and self.pages.implies(mask, new)
         self.positions += new
 
         step = self.pages.step(keys.device)

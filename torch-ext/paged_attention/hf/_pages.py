@@ -42,6 +42,7 @@ class PageTable:
         self._users: list[int] = []  # for each block, how many rows hold it
         self._free: list[int] = []
         self._steps: dict[torch.device, Step] = {}
+        self.can_attend = False  # whether `attend` serves the latest step
 
     @property
     def positions(self) -> int:
@@ -97,6 +98,20 @@ class PageTable:
             return self.is_token
         counts = self.is_token.cumsum(1)
         return self.is_token & (counts > counts[:, -1:] - self.window)
+
+    def implies(self, mask: Tensor | None, new: int) -> bool:
+        """Whether a step's mask says no more than its padding, causality and the window do.
+
+        `mask` is `[rows, 1, new, positions]`, or None for causality alone.
+        """
+        if mask is None:
+            return bool(self.visible().all())
+        counts = self.is_token.cumsum(1)
+        keys, queries = counts[:, None], counts[:, -new:, None]
+        kept = (keys <= queries) & self.is_token[:, None] & self.is_token[:, -new:, None]
+        if self.window is not None:
+            kept &= keys > queries - self.window
+        return torch.equal(kept, mask[:, 0].expand_as(kept))
 
     def select(self, rows: list[int]) -> None:
         """Keep these rows, in this order. A row that repeats shares its blocks."""
