@@ -105,6 +105,12 @@ bool FlashWalker::next() {
   return true;
 }
 
+void FlashWalker::pad_values_with_zeros(int64_t offset) {
+  static constexpr float kZeros[kMaxHeadSize] = {};
+  const auto start = reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(kZeros) - offset);
+  std::fill(lines + padded + end, lines + 2 * padded, start);
+}
+
 bool PrefillTile::next() {
   if (left_.begin == left_.end) return false;
   begin = left_.begin % kUnitKeys;

@@ -67,6 +67,9 @@ class FlashWalker : public TileKeys {
 
   bool next();
 
+  // For the head at `offset`. A weight of zero would turn a repeated infinity into NaN.
+  void pad_values_with_zeros(int64_t offset);
+
   int padded;  // the keys, with the last repeated up to a multiple of four
   // In the order of their use: the keys, the values, and `ahead` keys of the next tile.
   const char* lines[3 * kFlashTileKeys];

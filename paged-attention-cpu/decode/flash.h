@@ -80,6 +80,7 @@ void decode_flash(const AttentionParams& p, const Span& span, Sums totals, char*
 
     // 3. Weighted sums of the values.
     visit(1, value_stride, key_stride, [&](Sweep sweep, const Lines& values, int t) ALWAYS {
+      if (t + batch > tile.end) tile.pad_values_with_zeros(values.offset);
       const auto multiply =
           with_rows(sweep.rows, [](auto n) { return multiply_flash_values<Codec, n>; });
       multiply(values, scratch.logits + sweep.first * kFlashTileKeys + t / Codec::kDepth,
