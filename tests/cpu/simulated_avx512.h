@@ -10,15 +10,17 @@
 #define BEGIN_TARGET(features)
 #define END_TARGET
 
-// SIMDe lacks this one. It rounds to nearest even.
+// SIMDe lacks these. Both round to nearest even.
+#undef _mm512_cvtps_ph
+#define _mm512_cvtps_ph(x, rounding) round_to<paged_attention::cpu::Float16, __m256i>(x)
 #undef _mm512_cvtneps_pbh
-#define _mm512_cvtneps_pbh round_to_bfloat16
+#define _mm512_cvtneps_pbh round_to<paged_attention::cpu::BFloat16, __m256bh>
 
-__attribute__((noinline, unused)) static __m256bh round_to_bfloat16(__m512 x) {
-  using namespace paged_attention::cpu;
-  BFloat16 rounded[16];
-  for (int i = 0; i < 16; ++i) rounded[i] = from_float<BFloat16>(x[i]);
-  __m256bh result;
+template <typename T, typename Vector>
+__attribute__((noinline)) static Vector round_to(__m512 x) {
+  T rounded[16];
+  for (int i = 0; i < 16; ++i) rounded[i] = paged_attention::cpu::from_float<T>(x[i]);
+  Vector result;
   std::memcpy(&result, rounded, sizeof(result));
   return result;
 }

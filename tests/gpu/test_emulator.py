@@ -102,11 +102,13 @@ def test_suite_under_address_sanitizer(name):
 @pytest.mark.full
 def test_address_sanitizer_sees_a_kernels_overflow():
     program = """
-import emulator, torch
+import ctypes, emulator, torch
 package = emulator.activate("emulated-cuda").package
 keys, values = package.allocate_cache(1, 1, 32, dtype=torch.float16)
 query, indices = torch.zeros(1, 1, 32).half(), torch.tensor([[0, 16]], dtype=torch.int32)
-values.untyped_storage().resize_(values.nbytes - 16)
+short = torch.zeros(values.nbytes - 16, dtype=torch.uint8)
+claimed = (ctypes.c_char * values.nbytes).from_address(short.data_ptr())
+values = torch.frombuffer(claimed, dtype=values.dtype).view_as(values)
 package.decode(query, keys, values, indices[:, :1], indices[0, 1:])
 """
     environment = library.sanitizer_environment() | {"PYTHONPATH": os.pathsep.join(sys.path)}

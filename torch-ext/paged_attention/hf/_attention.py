@@ -40,7 +40,7 @@ def attention(
     query, key = query.to(value.dtype), key.to(value.dtype)
     step = layer.store(key, value, attention_mask)
     sinks = options.get("s_aux")
-    kernel_options = {
+    kernel_options: dict[str, Any] = {
         "scale": options.get("scaling"),
         "window": layer.pages.window,
         "softcap": options.get("softcap"),
