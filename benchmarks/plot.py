@@ -1,12 +1,14 @@
-"""A bar chart of a race, as an SVG file that is the same for the same results."""
+"""Bar charts of races, as an SVG file that is the same for the same results."""
 
 from __future__ import annotations
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from attnix.files import write_text
@@ -15,21 +17,34 @@ OURS = "#0b6bcb"
 PEERS = ("#e08a1e", "#6b7280", "#9ca3af", "#d1d5db")
 
 
-def draw(
-    speeds: Mapping[str, Mapping[str, float]],
-    *,
-    title: str,
-    unit: str,
-    limits: Mapping[str, float] | None = None,
-) -> Figure:
-    """Draw `speeds[case][contestant]`, where higher is better and our kernel comes first.
+@dataclass(frozen=True)
+class Chart:
+    """`speeds[case][contestant]`, where higher is better and our kernel comes first.
 
     Our bar shows its ratio to the fastest of the others, and a line marks `limits[case]`.
     """
+
+    speeds: Mapping[str, Mapping[str, float]]
+    title: str
+    unit: str
+    limits: Mapping[str, float] | None = None
+
+
+def draw_charts(charts: Sequence[Chart], title: str) -> Figure:
+    """Draw charts with the same contestants one above another, under one legend."""
+    figure = Figure(figsize=(10, 1 + 3 * len(charts)), layout="constrained")
+    figure.suptitle(title)
+    for axes, chart in zip(figure.subplots(len(charts), squeeze=False)[:, 0], charts, strict=True):
+        _draw(axes, chart)
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
+    return figure
+
+
+def _draw(axes: Axes, chart: Chart) -> None:
+    speeds, limits = chart.speeds, chart.limits
     names = list(dict.fromkeys(name for case in speeds.values() for name in case))
     width = 0.8 / len(names)
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
-    axes = figure.subplots()
     for i, name in enumerate(names):
         cases = {x: case for x, case in enumerate(speeds.values()) if name in case}
         bars = axes.bar(
@@ -47,11 +62,9 @@ def draw(
         lefts, rights = [x - 0.42 for x in marks], [x + 0.42 for x in marks]
         axes.hlines(list(marks.values()), lefts, rights, "black", "dashed", label="hardware limit")
     axes.set_xticks(range(len(speeds)), list(speeds))
-    axes.set_ylabel(unit)
-    axes.set_title(title)
+    axes.set_ylabel(chart.unit)
+    axes.set_title(chart.title)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=len(names) + 1, frameon=False)
-    return figure
 
 
 def _ratio(case: Mapping[str, float], ours: str) -> str:

@@ -14,6 +14,8 @@ from benchmarks.report import load_results, progress, replace_section, save_resu
 
 ROOT = Path(__file__).resolve().parents[2]
 PARTS = (
+    *("prefill-bfloat16", "prefill-float16", "prefill-float32"),
+    *("speculative", "mixed", "window", "long"),
     *("small", "bfloat16", "others", "float16", "float32"),
     *("fp8", "ragged", "context", "blocks", "groups", "cache"),
 )
@@ -29,6 +31,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__)
     add = parser.add_argument
     add("--vllm", action="store_true", help="race vLLM's kernel too (fetches 133 MB once)")
+    add("--onnxruntime", action="store_true", help="race ONNX Runtime too")
+    add("--baseline", type=Path, metavar="FOLDER", help="race the build of ours in there too")
     add("--threads", type=positive, help="default: torch's choice")
     add("--rounds", type=positive, default=30, help="default: 30")
     add("--only", nargs="+", choices=PARTS, metavar="PART", help=f"any of {', '.join(PARTS)}")
@@ -50,26 +54,39 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     if options.threads:
         torch.set_num_threads(options.threads)
     folder = ROOT / "build/peers" if options.vllm else None
-    return suite.measure(options.only or PARTS, rounds=options.rounds, vllm_folder=folder)
+    return suite.measure(
+        options.only or PARTS,
+        rounds=options.rounds,
+        vllm_folder=folder,
+        with_onnxruntime=options.onnxruntime,
+        baseline_folder=options.baseline,
+    )
 
 
 def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
     if options.only and (options.docs or options.load):
         raise UsageError("--only cannot be combined with --docs or --load")
+    if options.load and (options.onnxruntime or options.baseline):
+        raise UsageError("--onnxruntime and --baseline cannot be combined with --load")
     results = load_results(options.load, "cpu") if options.load else measure(options)
     try:
         text = present.markdown(results)
     except (KeyError, TypeError) as error:
         raise AttnixError(f"{options.load} is incomplete ({error!r}); measure again") from None
     print(text)
+    if comparison := present.against_baseline(results):
+        print(f"\n{comparison}")
 
+    if options.docs:  # the manual has today's figures alone
+        for row in results["races"]:
+            row.pop("baseline_seconds", None)
     stem = (ROOT / "docs" if options.docs else options.out) / "cpu-benchmark"
     save_results(stem.with_suffix(".json"), "cpu", results)
     progress(f"wrote {stem}.json")
     if options.docs:
         replace_section(ROOT / "docs/benchmarks.md", "cpu", text)
-    if any(row["part"] == "bfloat16" for row in results["races"]):
+    if any(row["part"] in present.CHARTS for row in results["races"]):
         if not importlib.util.find_spec("matplotlib"):
             raise AttnixError(f"the plot needs matplotlib; install it, then --load {stem}.json")
         present.save_plot(results, stem.with_suffix(".svg"))

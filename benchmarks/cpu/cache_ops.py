@@ -79,7 +79,7 @@ def _conversions() -> Iterator[Op]:
         f"convert_fp8, encoding {BLOCKS} blocks",
         (torch.zeros_like(narrow),),
         lambda to: paged_attention.convert_fp8(to, wide),
-        lambda to: to.view(FP8).copy_(wide.clamp(-448, 448)),
+        lambda to: to.view(FP8).copy_(wide),
     )
     yield (
         f"convert_fp8, decoding {BLOCKS} blocks",

@@ -58,5 +58,9 @@ class Probe:
         buffers, share = (keys.data_ptr(), values.data_ptr()), size // 2 // torch.get_num_threads()
         return [self._contestant("read_memory", _Job(buffers, share, n)) for n in STREAMS]
 
-    def multiplier(self, flops: int) -> Contestant:
-        return self._contestant("multiply_add", _Job(amount=flops // torch.get_num_threads()))
+    def multipliers(self, flops: int, *, pairs: bool) -> list[Contestant]:
+        """Each does `flops` operations: in float32 and, if it may and can, on bfloat16 pairs."""
+        job = _Job(amount=flops // torch.get_num_threads())
+        with_pairs = pairs and hasattr(self._library, "multiply_pairs")
+        functions = ["multiply_add", *["multiply_pairs"] * with_pairs]
+        return [self._contestant(function, job) for function in functions]

@@ -1,5 +1,11 @@
-// The two loops that define the hardware's limit. Each is a body for torch_parallel_for.
+// The loops that define the hardware's limit. Each is a body for torch_parallel_for.
 #include <cstdint>
+
+#if defined(__AVX512BF16__)
+#include <immintrin.h>
+#elif defined(__ARM_FEATURE_BF16)
+#include <arm_neon.h>
+#endif
 
 namespace {
 
@@ -60,3 +66,23 @@ extern "C" void multiply_add(int64_t begin, int64_t end, const Job* job) {
     }
   }
 }
+
+// The same with dot products of bfloat16 pairs, which do twice the work.
+#if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16)
+extern "C" void multiply_pairs(int64_t begin, int64_t end, const Job* job) {
+  constexpr int kPairChains = 24;  // its latency is longer
+  Floats sums[kPairChains] = {}, factor = {};
+  for (int64_t left = (end - begin) * job->amount; left > 0; left -= kPairChains * kBytes) {
+#pragma GCC unroll 24
+    for (Floats& sum : sums) {
+      IN_REGISTER(factor);
+#if defined(__AVX512BF16__)
+      sum = _mm512_dpbf16_ps(sum, (__m512bh)factor, (__m512bh)factor);
+#else
+      sum = vbfdotq_f32(sum, (bfloat16x8_t)factor, (bfloat16x8_t)factor);
+#endif
+      IN_REGISTER(sum);
+    }
+  }
+}
+#endif

@@ -1,4 +1,4 @@
-"""Three ways to decode with torch's `scaled_dot_product_attention`."""
+"""Three ways to decode, and one to prefill, with torch's `scaled_dot_product_attention`."""
 
 from __future__ import annotations
 
@@ -76,3 +76,23 @@ def gathering(problem: Problem) -> dict[str, Attention]:
         return _folded(query, *(page.transpose(0, 1)[:, :, kept] for page in pages))
 
     return {"Gather + SDPA": lambda: _join([attend(*call) for call in calls])}
+
+
+def prefill(problem: Problem) -> dict[str, Attention]:
+    """SDPA on contiguous tensors, for a batch of one part and no window."""
+    ((count, new, length),) = problem.shape.parts
+    query, keys, values = (
+        torch.unflatten(tensor, 0, (count, -1)).transpose(1, 2).contiguous()
+        for tensor in (problem.query, problem.keys, problem.values)
+    )
+    # Its own causal mask is aligned to the top left.
+    mask = (
+        None if new == length else query.new_full((new, length), -torch.inf).triu(length - new + 1)
+    )
+
+    def run() -> Tensor:
+        return sdpa(query, keys, values, mask, is_causal=mask is None, enable_gqa=True).transpose(
+            1, 2
+        )
+
+    return {"SDPA": run}

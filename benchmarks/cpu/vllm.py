@@ -55,10 +55,10 @@ def _prepare(problem: Problem, block_size: int) -> Attention:
     keys, values = cache.chunk(2, dim=2)
     isa, window = "vec16" if block_size == 16 else "vec", shape.window or -1
     ops.cpu_attn_reshape_and_cache(problem.keys, problem.values, keys, values, slots, isa)
-    starts = torch.arange(len(query) + 1, dtype=torch.int32)
+    starts = problem.offsets
     # Its planning stays outside the timing, although ours is inside.
     plan = ops.get_scheduler_metadata(
-        len(query), shape.heads, shape.kv_heads, shape.head_size, seq_lens, query.dtype,
+        len(seq_lens), shape.heads, shape.kv_heads, shape.head_size, seq_lens, query.dtype,
         starts, True, window, isa, True, None,
     )  # fmt: skip
     out, scale = torch.empty_like(query), shape.head_size**-0.5

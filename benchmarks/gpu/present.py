@@ -52,6 +52,7 @@ def save_plot(results: Results, path: Path) -> None:
         speeds[label] = {name: row["bytes"] / seconds / 1e9 for name, seconds in times.items()}
         limits[label] = row["bandwidth"] / 1e9
     if speeds:
-        figure = plot.draw(speeds, title=_title(results), unit="GB/s of K and V", limits=limits)
+        chart = plot.Chart(speeds, "Decode", "GB/s of K and V", limits)
+        figure = plot.draw_charts([chart], _title(results))
         figure.set_figwidth(max(10, 1.3 * len(speeds)))
         plot.save_svg(figure, path)

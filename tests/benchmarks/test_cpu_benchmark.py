@@ -1,6 +1,7 @@
 """The CPU benchmark's command, its checks and its report. No test looks at a measured time."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,8 @@ def test_command_prints_what_it_saves_and_loads_it_again(tmp_path, capsys):
     printed, saved = capsys.readouterr().out, tmp_path / "cpu-benchmark.json"
     results = json.loads(saved.read_text())
     assert results["isa"] == paged_attention.ops.cpu_isa()
-    (row,) = results["races"]
+    row, *_ = results["races"]
+    assert [row["storage"] for row in results["races"]] == list(suite.DTYPES)
     assert (row["bytes"], row["flops"]) == (512 * 3 * 64 * 2 * 2, 512 * 9 * 64 * 4)
     assert "| 9/3/64, 1 x 512 |" in printed
     assert "| copy_blocks" in printed
@@ -40,16 +42,26 @@ def test_command_prints_what_it_saves_and_loads_it_again(tmp_path, capsys):
 
 
 def test_every_part_can_be_chosen():
-    assert set(PARTS) == {*suite.PEER_CASES, *suite.COMPARISONS, "cache"}
+    assert set(PARTS) == {*suite.PEER_CASES, *suite.REQUESTS, *suite.COMPARISONS, "cache"}
 
 
 def test_docs_show_the_saved_results(tmp_path):
     results = report.load_results(DOCS / "cpu-benchmark.json", "cpu")
     assert present.markdown(results) in (DOCS / "benchmarks.md").read_text()
     present.save_plot(results, tmp_path / "plot.svg")
-    ratio = present.speedup(next(row for row in results["races"] if row["part"] == "bfloat16"))
-    for plot in (tmp_path / "plot.svg", DOCS / "cpu-benchmark.svg"):
-        assert f"<!-- {ratio:.1f}\N{MULTIPLICATION SIGN} -->" in plot.read_text()
+    for part in present.CHARTS:
+        ratio = present.speedup(next(row for row in results["races"] if row["part"] == part))
+        for plot in (tmp_path / "plot.svg", DOCS / "cpu-benchmark.svg"):
+            assert f"<!-- {ratio:.1f}\N{MULTIPLICATION SIGN} -->" in plot.read_text()
+
+
+def test_results_without_prefill_or_the_flash_layout_still_load():
+    results = report.load_results(DOCS / "cpu-benchmark.json", "cpu")
+    del results["requests"], results["onnxruntime"]
+    results["races"] = [row for row in results["races"] if row["part"] == "bfloat16"]
+    for row in results["races"]:
+        del row["flash_seconds"]
+    assert f" {present.speedup(results['races'][0]):.2f} |" in present.markdown(results)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +86,38 @@ def test_peers_agree_on_a_ragged_batch_with_a_window(probe):
     )
     assert len(row["peers"]) == 3
     assert row["bytes"] == (3 * 20 + 37) * 2 * 32 * 2 * 4
+
+
+@pytest.mark.parametrize(("new", "pairs"), [(20, 210), (3, 18 + 19 + 20)])
+def test_peers_agree_on_prompts_and_chunks(probe, new, pairs):
+    case = Case(Shape(4, 2, 32, ((2, 20),), new=(new,)), torch.float32)
+    row = against_peers(case, probe, with_vllm=False, rounds=1, baseline=paged_attention)
+    assert (row["shape"], list(row["peers"])) == (f"4/2/32, 2 x {new} over 20", ["SDPA"])
+    assert row["flops"] == 2 * pairs * 4 * 32 * 4
+    assert row["shape"] in present.against_baseline({"races": [row]})
+
+
+def test_each_request_is_held_to_its_own_yardstick():
+    def row(paged, flash, arithmetic=1.0):
+        times = {"seconds": paged, "flash_seconds": flash, "arithmetic_seconds": arithmetic}
+        return times | {"shape": "", "allocated_bytes": 0}
+
+    requests = {
+        "speculative": [row(2, 8), row(6, 10, arithmetic=4)],
+        "mixed": [row(1, 2), row(3, 3), row(5, 7)],
+        "window": [row(1, 2), row(9, 22)],
+    }
+    results = report.load_results(DOCS / "cpu-benchmark.json", "cpu") | {"requests": requests}
+    for ratios in ("1.50, 1.25", "1.25, 1.40", "9.00, 11.00"):
+        assert f" {ratios} |" in present.markdown(results)
+
+
+def test_missing_peers_are_named(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(AttnixError, match="pip install onnx onnxruntime"):
+        main(["--onnxruntime", "--out", str(tmp_path)])
+    with pytest.raises(AttnixError, match="--baseline needs a folder"):
+        main(["--baseline", str(tmp_path), "--out", str(tmp_path)])
 
 
 def test_fp8_rows_count_one_byte_for_each_element(probe):
