@@ -7,7 +7,6 @@
 #include "formats.h"
 #include "isa.h"
 #include "rows.h"
-#include "rules/address.h"
 #include "threads.h"
 
 namespace paged_attention::cpu {
@@ -141,7 +140,7 @@ void append(const AttentionParams& p, const std::vector<Sequence>& sequences,
   run_on_threads(launch, threads, [&](int thread) {
     for (const Sequence& seq : sequences) {
       for (int32_t token = 0; !seq.padding && token < added.tokens; ++token) {
-        const Place place = place_of(cache, seq, seq.length - added.tokens + token);
+        const Place place = place_of(p.indexing(), seq, seq.length - added.tokens + token);
         const int64_t block = checked_block(p, seq, place.column);
         if (owner_of(block + place.slot / 16, threads) != thread) continue;
         const auto copy = [&](const Cache& side, Addresses at, Buffer from, RowStrides strides) {

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "rules/address.h"
 #include "span.h"
 
 namespace paged_attention::cpu {
@@ -25,9 +24,15 @@ inline int32_t read_index(Buffer buffer, int64_t i) {
   return __atomic_load_n(static_cast<const int32_t*>(buffer.data) + i, __ATOMIC_RELAXED);
 }
 
+// As the shared rules want it.
+inline auto index_reader(const AttentionParams& p) {
+  return [&p](Index index, int64_t i) { return read_index(p.indices(index), i); };
+}
+
 // A block that was checked before. If its entry has changed since, it is still one of the cache.
 inline int64_t checked_block(const AttentionParams& p, const Sequence& seq, int32_t column) {
-  return std::min<uint64_t>(block_of(p, seq, column, read_index), p.cache.num_blocks - 1);
+  return std::min<uint64_t>(block_of(p.indexing(), seq, column, index_reader(p)),
+                            p.cache.num_blocks - 1);
 }
 
 // The address of each key and value in `range`, for KV head 0.

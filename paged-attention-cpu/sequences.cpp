@@ -4,7 +4,6 @@
 
 #include "errors.h"
 #include "rows.h"
-#include "rules/address.h"
 
 namespace paged_attention::cpu {
 namespace {
@@ -47,8 +46,8 @@ void check_blocks(const AttentionParams& p, const Sequence& seq) {
   if (begin == seq.length) return;
   const int32_t* table =
       static_cast<const int32_t*>(p.block_tables.data) + seq.index * p.table_stride;
-  const int32_t* first = table + place_of(p.cache, seq, begin).column;
-  const int32_t* end = table + place_of(p.cache, seq, seq.length - 1).column + 1;
+  const int32_t* first = table + place_of(p.indexing(), seq, begin).column;
+  const int32_t* end = table + place_of(p.indexing(), seq, seq.length - 1).column + 1;
   const auto count = static_cast<uint32_t>(std::min<int64_t>(p.cache.num_blocks, 1ll << 31));
   const auto bad = [count](int32_t block) { return static_cast<uint32_t>(block) >= count; };
   if (std::count_if(first, end, bad) == 0) return;  // counting vectorises, finding does not
@@ -65,7 +64,7 @@ std::vector<Sequence> checked_sequences(const AttentionParams& p) {
   }
   std::vector<Sequence> sequences(p.num_seqs);
   for (int64_t s = 0; s < p.num_seqs; ++s) {
-    const Sequence& seq = sequences[s] = locate_sequence(p, s, read_index);
+    const Sequence& seq = sequences[s] = locate_sequence(p.indexing(), s, index_reader(p));
     if (seq.fault != Fault::kNone) throw_fault(p, seq);
     check_blocks(p, seq);
   }

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "rules/sequence.h"
+#include "kernel_api.h"
 
 namespace paged_attention::cpu {
 

@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "kernel_api.h"
-#include "rules/sequence.h"
 
 namespace paged_attention::cpu {
 

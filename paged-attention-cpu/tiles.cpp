@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "rows.h"
-#include "rules/address.h"
 
 namespace paged_attention::cpu {
 namespace {
@@ -48,7 +47,7 @@ bool TileWalker::next(Tile& tile) {
   const Addresses key_at = key_addresses(cache, bytes), value_at = value_addresses(cache, bytes);
   int units = 0;
   tile.pieces = 0;
-  for (int32_t column = place_of(cache, seq_, static_cast<int32_t>(key_)).column;
+  for (int32_t column = place_of(p_.indexing(), seq_, static_cast<int32_t>(key_)).column;
        key_ < end_ && units * kUnitKeys + size <= capacity_; key_ = int64_t{++column} * size) {
     const int32_t start = column * size;
     if (p_.sparsity.vert_stride > 1 &&

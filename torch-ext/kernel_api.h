@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "rules/mask.h"
+#include "rules/address.h"
 #include "rules/rows.h"
 
 namespace paged_attention {
@@ -38,14 +38,6 @@ struct Scale {
   int32_t head_stride = 0;  // 1 if `memory` has a scale for each KV head
 };
 
-// The last three are all [N, B, Hkv, D] in memory. They differ in how a sequence finds its keys.
-enum class KvForm : int32_t {
-  kPaged,   // blocks from a table
-  kFlash,   // blocks from a table
-  kDense,   // one block for each sequence
-  kPacked,  // one block, which holds the sequences one after another
-};
-
 // A key or value cache. What lies under one head of one block (paged) or else one head of one
 // token is dense. Base and strides are aligned as Limits::cache_alignment asks, for attention.
 struct Cache {
@@ -66,6 +58,18 @@ struct KvCache {
   int32_t head_size = 0;
   int32_t block_size = 0;  // may be 0 in the dense and packed forms
 };
+
+constexpr Addresses key_addresses(const KvCache& cache, int64_t bytes) {
+  const bool paged = cache.form == KvForm::kPaged;
+  return {cache.key.block_stride * bytes, paged ? 16 : cache.key.token_stride * bytes,
+          cache.key.head_stride * bytes, paged ? int64_t(16) * cache.block_size : 16};
+}
+
+constexpr Addresses value_addresses(const KvCache& cache, int64_t bytes) {
+  const bool paged = cache.form == KvForm::kPaged;
+  return {cache.value.block_stride * bytes, paged ? bytes : cache.value.token_stride * bytes,
+          cache.value.head_stride * bytes, paged ? bytes * cache.block_size : 16};
+}
 
 // paged_attention_v2's dense outputs, with `count` entries for each sequence and head.
 struct Partitions {
@@ -128,6 +132,29 @@ struct AttentionParams {
   // v1 and v2, which have one token for each sequence, the paged form, and no window or sinks.
   Sparsity sparsity;
   Partitions partitions;  // v2 only
+
+  constexpr Buffer indices(Index index) const {
+    return index == Index::kQueryOffsets ? query_offsets
+           : index == Index::kSeqLens    ? seq_lens
+           : index == Index::kKeyOffsets ? key_offsets
+           : index == Index::kLeftPads   ? left_pads
+                                         : block_tables;
+  }
+
+  constexpr Indexing indexing() const {
+    const auto bit = [this](Index index) { return indices(index).data ? 1 << int(index) : 0; };
+    return {num_tokens,
+            table_stride,
+            common_len,
+            int32_t(max_seq_len),
+            max_query_len,
+            appended.tokens,
+            cache.block_size,
+            cache.form,
+            uint16_t(bit(Index::kQueryOffsets) | bit(Index::kSeqLens) | bit(Index::kKeyOffsets) |
+                     bit(Index::kLeftPads) | bit(Index::kBlockTables)),
+            negative_len_pads};
+  }
 };
 
 // One call of reshape_and_cache or reshape_and_cache_flash, with at least one token.

@@ -18,7 +18,6 @@
 #include "isa.h"
 #include "kernel_api.h"
 #include "results.h"
-#include "rules/address.h"
 #include "span.h"
 #include "tiles.h"
 

@@ -13,16 +13,6 @@ namespace paged_attention::gpu {
 constexpr uint32_t kTileTokens = 32;
 
 template <typename T>
-GPU_HOST_FUNCTION T lesser(T a, T b) {
-  return a < b ? a : b;
-}
-
-template <typename T>
-GPU_HOST_FUNCTION T greater(T a, T b) {
-  return a < b ? b : a;
-}
-
-template <typename T>
 GPU_HOST_FUNCTION T divide_up(T a, T b) {
   return (a + b - 1) / b;
 }

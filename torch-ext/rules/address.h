@@ -13,17 +13,19 @@ struct Place {
 RULE bool has_pages(KvForm form) { return form == KvForm::kPaged || form == KvForm::kFlash; }
 
 // A dense or packed sequence lies in one block.
-RULE Place place_of(const KvCache& cache, const Sequence& seq, int32_t key) {
-  if (!has_pages(cache.form)) return {0, seq.first_slot + key};
-  return {int32_t(uint32_t(key) / uint32_t(cache.block_size)),
-          int32_t(uint32_t(key) % uint32_t(cache.block_size))};
+RULE Place place_of(Indexing p, Sequence seq, int32_t key) {
+  if (!has_pages(p.form)) return {0, seq.first_slot + key};
+  return {int32_t(uint32_t(key) / uint32_t(p.block_size)),
+          int32_t(uint32_t(key) % uint32_t(p.block_size))};
 }
 
 // It comes from the caller's table, so it is unchecked. `read` is that of locate_sequence.
 template <typename Read>
-RULE int64_t block_of(const AttentionParams& p, const Sequence& seq, int32_t column, Read read) {
-  if (p.block_tables.data) return read(p.block_tables, seq.index * p.table_stride + column);
-  return p.cache.form == KvForm::kDense ? seq.index : 0;
+RULE int64_t block_of(Indexing p, Sequence seq, int32_t column, Read read) {
+  if (p.has(Index::kBlockTables)) {
+    return read(Index::kBlockTables, seq.index * p.table_stride + column);
+  }
+  return p.form == KvForm::kDense ? seq.index : 0;
 }
 
 // One side of a cache in bytes. A head of one slot comes in pieces that are each contiguous: 16
@@ -35,17 +37,5 @@ struct Addresses {
     return block_number * block + slot_number * slot;
   }
 };
-
-RULE Addresses key_addresses(const KvCache& cache, int64_t bytes) {
-  const bool paged = cache.form == KvForm::kPaged;
-  return {cache.key.block_stride * bytes, paged ? 16 : cache.key.token_stride * bytes,
-          cache.key.head_stride * bytes, paged ? int64_t(16) * cache.block_size : 16};
-}
-
-RULE Addresses value_addresses(const KvCache& cache, int64_t bytes) {
-  const bool paged = cache.form == KvForm::kPaged;
-  return {cache.value.block_stride * bytes, paged ? bytes : cache.value.token_stride * bytes,
-          cache.value.head_stride * bytes, paged ? bytes * cache.block_size : 16};
-}
 
 }  // namespace paged_attention

@@ -6,7 +6,7 @@
 namespace paged_attention {
 
 // No sequence has more keys or tokens, so a window's side of this size bounds nothing.
-constexpr int32_t kUnbounded = 0x7FFFFFFF;
+RULE_CONSTANT int32_t kUnbounded = 0x7FFFFFFF;
 
 // How far a row sees to each side of its own position. A causal row has a right side of 0.
 struct Window {
@@ -53,9 +53,9 @@ RULE uint32_t sparse_phase(Sparsity sparsity, int32_t head, int32_t heads, int32
 // A cache block is kept or dropped whole, by the sparse block that its first key lies in.
 struct SparseBlock {
   uint32_t phase;
-  bool local;
+  bool recent;
 
-  RULE bool kept_by(uint32_t head_phase) const { return local || phase == head_phase; }
+  RULE bool kept_by(uint32_t head_phase) const { return recent || phase == head_phase; }
 };
 
 RULE SparseBlock sparse_block(Sparsity sparsity, uint32_t first_key, uint32_t length) {

@@ -24,6 +24,12 @@ struct RowOrder {
     return {kv_head, int32_t(within / group), kv_head * group + int32_t(within % group)};
   }
 
+  // Counting from the first row of a KV head, which takes only 32 bits.
+  RULE Row of_kv_head(int32_t kv_head, uint32_t within) const {
+    const uint32_t token = within / uint32_t(group);
+    return {kv_head, int32_t(token), kv_head * group + int32_t(within - token * uint32_t(group))};
+  }
+
   // The same as `at` of the next number, without its divisions.
   RULE Row after(Row row) const {
     if (row.head + 1 < (row.kv_head + 1) * group) return {row.kv_head, row.token, row.head + 1};

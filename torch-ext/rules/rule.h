@@ -1,11 +1,31 @@
 // The rules of attention that every backend shares. They use no torch and no vendor header, and
-// compile for the host and for a GPU alike.
+// compile for the host, CUDA, HIP and Metal alike. For Metal's sake they keep to C++14 and take
+// their arguments by value, since a reference would need an address space.
 #pragma once
 
+#if defined(__METAL_VERSION__)
+#define RULE inline __attribute__((always_inline)) constexpr
+#define RULE_CONSTANT constant constexpr
+#else
 #include <cstdint>
-
+#define RULE_CONSTANT constexpr
 #if defined(__CUDACC__) || defined(__HIP__)
-#define RULE __attribute__((host)) __attribute__((device)) constexpr
+#define RULE __attribute__((host, device, always_inline)) constexpr
 #else
 #define RULE constexpr
 #endif
+#endif
+
+namespace paged_attention {
+
+template <typename T>
+RULE T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <typename T>
+RULE T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+}  // namespace paged_attention
