@@ -9,8 +9,9 @@
 namespace paged_attention::cpu {
 namespace {
 
-// Up to this many rows for each KV head, a sequence is bound by memory and goes to decode.
-constexpr int64_t kFewRows = 12;
+// Up to this many rows for each KV head, a sequence goes to decode. Prefill would have one vector
+// of rows, and so a load for each multiplication.
+constexpr int64_t kFewRows = 16;
 
 // Starting and finishing a row costs about as much as this many keys.
 constexpr int64_t kRowCost = 32;

@@ -93,19 +93,24 @@ struct Packing {
         }
       }
     }
-    // A unit is read whole, and its other slots may hold NaN, which a weight of zero would keep.
+    return cleared(words, group_words, kRun, head_size, slab);
+  }
+
+  // A unit is packed whole. What pads it may be NaN or infinite, which a weight of zero would keep.
+  static Packed cleared(float* words, int group_words, unsigned run, unsigned head_size,
+                        const Slab& slab) {
     const auto clear = [&](unsigned t) {
-      const unsigned word = (t - begin) / Codec::kDepth;
-      float* const first = words + word / kRun * kRun * kGroupColumns + word % kRun;
-      for (unsigned c = 0; c < static_cast<unsigned>(head_size); ++c) {
+      const unsigned word = (t - slab.begin) / Codec::kDepth;
+      float* const first = words + word / run * run * kGroupColumns + word % run;
+      for (unsigned c = 0; c < head_size; ++c) {
         using Factor = typename Codec::Factor;
-        float* const place = first + c / kGroupColumns * group_words + c % kGroupColumns * kRun;
+        float* const place = first + c / kGroupColumns * group_words + c % kGroupColumns * run;
         save(reinterpret_cast<Factor*>(place) + t % Codec::kDepth, Factor{});
       }
     };
-    for (int t = begin; t < tile.begin; ++t) clear(t);
-    for (int t = tile.end; t < end; ++t) clear(t);
-    return {words, group_words, kRun};
+    for (int t = slab.begin; t < slab.tile.begin; ++t) clear(t);
+    for (int t = slab.tile.end; t < slab.end; ++t) clear(t);
+    return {words, group_words, static_cast<int>(run)};
   }
 
   // A key's channels lie together, so its runs are one word long.
@@ -130,7 +135,7 @@ struct Packing {
         offset += kGroupColumns * kBytes;
       }
     }
-    return {words, group_words, 1};
+    return cleared(words, group_words, 1, head_size, slab);
   }
 
   // Eight channels of eight values, as the words of four pairs.

@@ -46,7 +46,7 @@ def test_each_number_of_vectors_in_a_panel(isa, storage, layout):
 @every_layout
 def test_prefill_at_the_smallest_and_largest_head_size(isa, storage, layout):
     for heads, head_size in ((8, pack(storage)), (1, 512)):
-        Batch.random(isa, [(15, 41)], (heads, 1), head_size, layout=layout, **storage).check(
+        Batch.random(isa, [(19, 41)], (heads, 1), head_size, layout=layout, **storage).check(
             isa, "attend"
         )
 
@@ -95,7 +95,7 @@ def test_every_stored_value_is_decoded_exactly(isa, name):
 
 @every_layout
 @pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e5m2"])
-@pytest.mark.parametrize("tokens", [1, 16])
+@pytest.mark.parametrize("tokens", [1, 17])
 def test_every_fp8_value_reaches_the_result(isa, name, layout, tokens):
     options = {"kv_cache_dtype": name, "layout": layout, "causal": False}
     batch = Batch.random(isa, [(tokens, 1)], (1, 1), 256, **options)
