@@ -66,26 +66,26 @@ INLINE void accumulate(Floats (&sums)[Rows][Vectors], Cache cache, Factors facto
 template <int Rows, typename Multiply, typename Finish>
 INLINE void dot_products(unsigned count, Multiply multiply, Finish finish) {
   constexpr int kVectors = vectors_for(Rows);
-  Floats pending[2][Rows] = {};  // the products of the turn before, folded halfway
+  // The products of this turn and the one before, folded halfway. The changing index keeps them
+  // out of the registers, which the operands need.
+  Floats halfway[2][2][Rows];
   const auto end_folding = [&](unsigned first) ALWAYS {
-    UNROLL for (int r = 0; r < Rows; ++r)
-        finish(r, first, fold_pairs(pending[0][r], pending[1][r]));
+    const auto& pairs = halfway[first / 4 % 2];
+    UNROLL for (int r = 0; r < Rows; ++r) finish(r, first, fold_pairs(pairs[0][r], pairs[1][r]));
   };
   // Each fold ends one turn late. At once, its chain of latencies would hold up the next products.
   for (unsigned first = 0; first < count; hide(first += 4)) {
-    Floats fresh[2][Rows];
     for (unsigned i = 0; i < 4; i += kVectors) {
       if (kVectors < 4) hide(i);
       Floats sums[Rows][kVectors] = {};
       multiply(sums, first + i);
       UNROLL for (int r = 0; r < Rows; ++r) {
         UNROLL for (int v = 0; v < kVectors; v += 2) {
-          fresh[(i + v) / 2][r] = fold_pair(sums[r][v], sums[r][v + 1]);
+          halfway[first / 4 % 2][(i + v) / 2][r] = fold_pair(sums[r][v], sums[r][v + 1]);
         }
       }
     }
     if (first > 0) end_folding(first - 4);
-    UNROLL for (int i = 0; i < 2 * Rows; ++i) pending[i % 2][i / 2] = fresh[i % 2][i / 2];
   }
   end_folding(count - 4);
 }

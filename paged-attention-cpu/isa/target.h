@@ -29,7 +29,8 @@
 #define END_TARGET PRAGMA(clang attribute pop)
 #else
 // gcc instantiates templates at the end of the file, and their lambdas need the target there.
-#define BEGIN_TARGET(features) PRAGMA(GCC target(features))
+// Allocating registers loop by loop, as it does by default, spills inside the innermost ones.
+#define BEGIN_TARGET(features) PRAGMA(GCC target(features)) PRAGMA(GCC optimize("ira-region=one"))
 #define END_TARGET
 #endif
 
