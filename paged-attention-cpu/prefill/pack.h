@@ -148,7 +148,7 @@ struct Packing {
         if constexpr (kWidth <= kGroupColumns) {
           return zero_extend(load<Shorts>(runs[0] + offset + i % kGroupColumns * kBytes));
         } else {
-          return zero_extend((Shorts)gather<sizeof(Shorts), 16>(runs, offset));
+          return zero_extend((Shorts)gather<kWidth * kBytes, 16>(runs, offset));
         }
       };
       save(to + i, side(0) | side(1) << 16);
