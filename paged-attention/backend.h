@@ -1,4 +1,4 @@
-// The CUDA and ROCm backend: attention/paged_attention.cu and cache_kernels.cu define it.
+// The CUDA and ROCm backend: attention/launch.cu and cache_kernels.cu define it.
 #pragma once
 
 #include "kernel_api.h"

@@ -1,8 +1,8 @@
 // Storing tokens, moving blocks and converting fp8.
-#include "attention/dtype_fp8.cuh"
+#include "fp8.cuh"
 #include "attention/splits.h"
 #include "backend.h"
-#include "cuda_utils.h"
+#include "runtime.h"
 
 namespace paged_attention::gpu {
 namespace {

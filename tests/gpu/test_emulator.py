@@ -56,10 +56,10 @@ def barriers(file):
 @pytest.mark.parametrize(
     ("name", "file"),
     [
-        ("emulated-cuda-reverse", "tensor_core/attention_kernel.cuh"),
-        ("emulated-cuda-reverse", "attention_utils.cuh"),
-        ("emulated-cuda-reverse", "merge_kernel.cuh"),
-        ("emulated-cuda-portable", "attention_kernels.cuh"),
+        ("emulated-cuda-reverse", "tensor_core/decode.cuh"),
+        ("emulated-cuda-reverse", "work.cuh"),
+        ("emulated-cuda-reverse", "merge.cuh"),
+        ("emulated-cuda-portable", "portable/decode.cuh"),
     ],
 )
 def test_omitting_any_barrier_or_wait_fails(emulated, name, file):

@@ -2,7 +2,7 @@
 // stream orders it after the partial results and no kernel needs an atomic or a fence.
 #pragma once
 
-#include "attention/attention_utils.cuh"
+#include "attention/results.cuh"
 
 namespace paged_attention::gpu {
 

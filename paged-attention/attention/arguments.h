@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/splits.h"
-#include "cuda_utils.h"
+#include "runtime.h"
 
 namespace paged_attention::gpu {
 

@@ -1,7 +1,7 @@
 // Single fp8 numbers in a format chosen at run time, for the cache kernels.
 #pragma once
 
-#include "attention/attention_dtypes.h"
+#include "elements.cuh"
 
 namespace paged_attention::gpu {
 

@@ -5,7 +5,7 @@
 // softmax, and a quarter of the channels for the values.
 #pragma once
 
-#include "attention/attention_utils.cuh"
+#include "attention/results.cuh"
 
 namespace paged_attention::gpu {
 

@@ -9,7 +9,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda_utils.h"
+#include "runtime.h"
 
 #ifdef USE_ROCM
 #include "hip/runtime_api.h"

@@ -1,4 +1,4 @@
-#include "attention/attention_kernels.cuh"
+#include "attention/portable/decode.cuh"
 
 namespace paged_attention::gpu {
 

@@ -1,5 +1,5 @@
 // The launcher of v1, v2 and decode: picks a kernel and the splits, then merges those.
-#include "attention/merge_kernel.cuh"
+#include "attention/merge.cuh"
 #include "backend.h"
 
 namespace paged_attention::gpu {

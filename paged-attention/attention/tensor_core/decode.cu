@@ -1,4 +1,4 @@
-#include "attention/tensor_core/attention_kernel.cuh"
+#include "attention/tensor_core/decode.cuh"
 
 namespace paged_attention::gpu {
 

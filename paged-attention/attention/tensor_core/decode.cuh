@@ -14,7 +14,7 @@
 
 #include <type_traits>
 
-#include "attention/attention_utils.cuh"
+#include "attention/results.cuh"
 
 namespace paged_attention::gpu {
 
