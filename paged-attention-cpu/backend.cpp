@@ -12,10 +12,7 @@ class CpuBackend final : public Backend {
   Limits limits() const override {
     return {[](int64_t size) { return size >= 1 && size <= cpu::kMaxHeadSize; },
             [](int64_t size) { return size >= 8 && size <= cpu::kMaxBlockSize && size % 8 == 0; },
-            "any size up to 512",
-            "any multiple of 8 up to 128",
-            1,
-            true};
+            "any size up to 512", "any multiple of 8 up to 128", 1};
   }
 
   void attention(const AttentionParams& params, Workspace& workspace,

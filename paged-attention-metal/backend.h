@@ -16,11 +16,8 @@ class MetalBackend final : public Backend {
   void convert_fp8(const ConvertParams&, const Launch&) const override;
 };
 
-inline unsigned flag_if(bool condition, arguments::Flag flag) { return condition ? flag : 0u; }
-
-inline unsigned scale_flags(const KvCache& cache) {
-  return flag_if(cache.k_scale.memory.data, arguments::kKeyScaleInMemory) |
-         flag_if(cache.v_scale.memory.data, arguments::kValueScaleInMemory);
+inline arguments::ScaleSource source_of(const Scale& scale) {
+  return {scale.value, scale.memory.data ? scale.head_stride : -1};
 }
 
 }  // namespace paged_attention::metal

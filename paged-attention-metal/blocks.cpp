@@ -36,11 +36,13 @@ Grid copy_grid(const Blocks& blocks, int32_t unit, int64_t pairs) {
 // Metal finishes one dispatch before it starts the next, which keeps the pairs in order.
 void move_on_device(const Blocks& source, int64_t from, const Blocks& destination, int64_t to) {
   const int32_t unit = widest_unit(byte_counts(source) | byte_counts(destination));
+  const bool same = same_memory(source.memory, destination.memory);
   copy_kernel("move_block", unit)
       .dispatch(copy_grid(source, unit, 1),
-                {destination.memory, source.memory, to * destination.block_stride_bytes / unit,
-                 destination.row_stride_bytes / unit, from * source.block_stride_bytes / unit,
-                 source.row_stride_bytes / unit, source.rows, source.row_bytes / unit});
+                {destination.memory, same ? Buffer{} : source.memory,
+                 to * destination.block_stride_bytes / unit, destination.row_stride_bytes / unit,
+                 from * source.block_stride_bytes / unit, source.row_stride_bytes / unit,
+                 source.rows, source.row_bytes / unit, int64_t{same}});
 }
 
 void move_on_host(const Blocks& source, int64_t from, const Blocks& destination, int64_t to) {

@@ -33,8 +33,8 @@ void MetalBackend::store(const StoreParams& p, const Launch&) const {
                  cache.num_blocks * cache.block_size,
                  cache.block_size,
                  packs,
-                 Scales{cache.k_scale.value, cache.v_scale.value},
-                 Options{scale_flags(cache), 0}});
+                 source_of(cache.k_scale),
+                 source_of(cache.v_scale)});
 }
 
 }  // namespace paged_attention::metal

@@ -16,6 +16,22 @@ typedef uchar Stored;
 // What stored_value() leaves out, for its caller to fold into a scale.
 constant constexpr float kStoredUnit = CONFIG_FORMAT == FORMAT_E4M3 ? 256.0f : 1.0f;
 
+template <uint kWords>
+ALWAYS_INLINE void load_words(device const uchar* from, thread uint* words) {
+  if (kWords == 2) {
+    const uint2 loaded = reinterpret_cast<device const uint2*>(from)[0];
+    words[0] = loaded.x;
+    words[1] = loaded.y;
+  }
+  UNROLLED for (uint i = 0; i + 4 <= kWords; i += 4) {
+    const uint4 loaded = reinterpret_cast<device const uint4*>(from)[i / 4];
+    words[i] = loaded.x;
+    words[i + 1] = loaded.y;
+    words[i + 2] = loaded.z;
+    words[i + 3] = loaded.w;
+  }
+}
+
 // Element `i` of the memory that was loaded into `words`, divided by kStoredUnit.
 ALWAYS_INLINE float stored_value(thread const uint* words, uint i) {
 #if CONFIG_FORMAT == FORMAT_NATIVE
@@ -62,7 +78,7 @@ ALWAYS_INLINE Stored to_stored(Element element, float scale) {
                                         : Stored(encode_fp8(to_float(element) / scale));
 }
 
-ALWAYS_INLINE float read_scale(uint in_memory, device const float* memory, float value) {
-  if (in_memory != 0) return memory[0];
-  return value;
+ALWAYS_INLINE float read_scale(ScaleSource source, device const float* memory, int kv_head) {
+  if (source.head_stride >= 0) return memory[kv_head * source.head_stride];
+  return source.value;
 }

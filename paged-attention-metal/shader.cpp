@@ -16,7 +16,7 @@ static_assert(int(CacheFormat::kNative) == 0 && int(CacheFormat::kE4M3) == 1 &&
                   int(CacheFormat::kE5M2) == 2,
               "float8.metal has these numbers");
 
-constexpr const char* kMacros[] = {"DTYPE", "FORMAT", "HEAD_SIZE", "BLOCK_SIZE", "HEADS", "UNIT"};
+constexpr const char* kMacros[] = {"DTYPE", "FORMAT", "HEAD_SIZE", "BLOCK_SIZE", "ROWS", "UNIT"};
 using Values = std::array<int32_t, std::size(kMacros)>;
 
 // Torch offers no function constants, so each configuration is a library of its own.
@@ -38,7 +38,7 @@ AOTIMetalKernelFunctionOpaque* compile(const char* source, const char* name, con
 }
 
 struct Command {
-  std::initializer_list<Argument> arguments;
+  const Arguments& arguments;
   uint64_t threads[3];
   uint64_t group[3];
   int32_t status;
@@ -81,14 +81,14 @@ Kernel::Kernel(const char* source, const char* name, const Config& config) : nam
 
   const Key key = {{reinterpret_cast<uintptr_t>(source), reinterpret_cast<uintptr_t>(name)},
                    {int32_t(config.dtype), int32_t(config.format), config.head_size,
-                    config.block_size, config.heads, config.unit}};
+                    config.block_size, config.rows, config.unit}};
   const std::lock_guard<std::mutex> lock(cache.mutex);
   AOTIMetalKernelFunctionOpaque*& function = cache.functions[key];
   if (function == nullptr) function = compile(source, name, key.second);
   function_ = function;
 }
 
-void Kernel::dispatch(const Grid& grid, std::initializer_list<Argument> arguments) const {
+void Kernel::dispatch(const Grid& grid, const Arguments& arguments) const {
   Command command = {arguments, {}, {}, 0};
   for (int d = 0; d < 3; ++d) {
     if (grid.threads[d] > UINT32_MAX) {
@@ -100,6 +100,17 @@ void Kernel::dispatch(const Grid& grid, std::initializer_list<Argument> argument
   }
   check(aoti_torch_mps_run_command_block(function_, encode, &command), "queue ", name_);
   check(command.status, "dispatch ", name_);
+}
+
+// An MPS data pointer is a buffer object's address plus the offset, so it can match by chance.
+bool same_memory(Buffer a, Buffer b) {
+  const auto offset_of = [](Buffer buffer) {
+    int64_t offset = 0;
+    check(aoti_torch_get_storage_offset(static_cast<AtenTensorOpaque*>(buffer.tensor), &offset),
+          "find a tensor's memory");
+    return offset;
+  };
+  return a.data == b.data && a.data != nullptr && offset_of(a) == offset_of(b);
 }
 
 void check(int32_t status, const char* action, const char* subject) {

@@ -4,8 +4,8 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
-#include <initializer_list>
 #include <type_traits>
+#include <vector>
 
 #include "kernel_api.h"
 #include "torch_shims.h"
@@ -17,8 +17,8 @@ struct Config {
   DType dtype = DType::kFloat32;
   CacheFormat format = CacheFormat::kNative;
   int32_t head_size = 0;
-  int32_t block_size = 0;
-  int32_t heads = 0;
+  int32_t block_size = 0;  // 0 unless paged
+  int32_t rows = 0;
   int32_t unit = 0;
 };
 
@@ -40,6 +40,8 @@ struct Argument {
   int64_t bits = 0;
 };
 
+using Arguments = std::vector<Argument>;
+
 // Both count threads. A threadgroup at the grid's edge may be cut short.
 struct Grid {
   std::array<int64_t, 3> threads;
@@ -55,12 +57,15 @@ class Kernel {
   Kernel(const char* source, const char* name, const Config& config);
 
   // Queues the kernel behind torch's earlier work. Argument i goes to [[buffer(i)]].
-  void dispatch(const Grid& grid, std::initializer_list<Argument> arguments) const;
+  void dispatch(const Grid& grid, const Arguments& arguments) const;
 
  private:
   const char* name_;
   AOTIMetalKernelFunctionOpaque* function_;
 };
+
+// Whether two tensors of one dtype start at the same element. Metal forbids binding both.
+bool same_memory(Buffer a, Buffer b);
 
 // Throws unless a call into torch succeeded. `action` and `subject` follow "could not".
 void check(int32_t status, const char* action, const char* subject = "");

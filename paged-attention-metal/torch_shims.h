@@ -34,6 +34,7 @@ int32_t aoti_torch_mps_dispatch_array_with_group_size(AOTIMetalKernelFunctionOpa
                                                       size_t group_dimensions);
 
 int32_t aoti_torch_dtype_uint8();
+int32_t aoti_torch_get_storage_offset(AtenTensorOpaque* tensor, int64_t* offset);
 int32_t aoti_torch_get_device_type(AtenTensorOpaque*, int32_t* type);
 int32_t aoti_torch_get_device_index(AtenTensorOpaque*, int32_t* index);
 int32_t aoti_torch_get_data_ptr(AtenTensorOpaque*, void** data);

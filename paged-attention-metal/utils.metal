@@ -9,6 +9,7 @@
 #include "arguments.h"
 
 using namespace arguments;
+using namespace paged_attention;
 
 // An array stays in registers only if every index into it is a constant.
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
@@ -29,9 +30,7 @@ constant constexpr float kLowest = -3.402823466e+38f;
 
 ALWAYS_INLINE float not_a_number() { return as_type<float>(0x7fc00000u); }
 
-ALWAYS_INLINE uint divide_up(uint value, uint step) {
-  return value / step + (value % step != 0 ? 1u : 0u);
-}
+ALWAYS_INLINE float minus_infinity() { return as_type<float>(0xff800000u); }
 
 ALWAYS_INLINE float to_float(Element bits) {
 #if CONFIG_DTYPE == DTYPE_FLOAT32

@@ -1,13 +1,15 @@
 // Storing tokens, moving blocks and converting fp8.
-#include "fp8.cuh"
-#include "attention/splits.h"
 #include "backend.h"
+#include "fp8.cuh"
+#include "rules/plan.h"
 #include "runtime.h"
 
 namespace paged_attention::gpu {
 namespace {
 
 constexpr int kThreads = 256;
+
+using planning::divide_up;
 
 // Launches `blocks` blocks along x, in as many grids as that takes. The kernel adds `args.first`.
 template <typename Args>
@@ -66,13 +68,14 @@ void store_tokens(const StoreArgs args) {
   const Bits* const key = static_cast<const Bits*>(params.key.data) + token * params.key_stride;
   const Bits* const value =
       static_cast<const Bits*>(params.value.data) + token * params.value_stride;
-  const float k_scale = load_scale(cache.k_scale), v_scale = load_scale(cache.v_scale);
 
   const uint32_t head_runs = cache.head_size / kCount, runs = head_runs * cache.num_heads;
   const uint32_t first_run = (block_y() * kThreads + thread_index()) >> args.token_shift;
 #pragma unroll 1
   for (uint32_t run = first_run; run < runs; run += args.run_stride) {
     const uint32_t head = run / head_runs, channel = run % head_runs * kCount;
+    const float k_scale = load_scale(cache.k_scale, head),
+                v_scale = load_scale(cache.v_scale, head);
     const Source key_run = load<Source>(key + int64_t(run) * kCount);
     const Source value_run = load<Source>(value + int64_t(run) * kCount);
     const Result new_key = convert_run<Element, Stored>(key_run, k_scale, cache.format);
@@ -275,7 +278,7 @@ void GpuBackend::swap_blocks(const SwapParams& params, const Launch& where) cons
 
 void GpuBackend::convert_fp8(const ConvertParams& params, const Launch& where) const {
   launch_all(convert_elements, ConvertArgs{params, 0},
-             divide_up<int64_t>(params.count, kThreads * ConvertArgs::kPerThread), 1, where);
+             divide_up(params.count, kThreads * ConvertArgs::kPerThread), 1, where);
 }
 
 }  // namespace paged_attention::gpu

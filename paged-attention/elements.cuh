@@ -80,10 +80,8 @@ struct E4M3 : Float8<E4M3> {
 template <typename Element>
 constexpr int kPackOf = sizeof(Chunk) / Element::kBytes;
 
-template <typename Element>
-GPU_FUNCTION void unpack(const Chunk& chunk, float* values) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) Element::unpack(chunk.word[i], values + i * 4 / Element::kBytes);
+GPU_FUNCTION Chunk chunk_of(const float* values) {
+  return {bits_of(values[0]), bits_of(values[1]), bits_of(values[2]), bits_of(values[3])};
 }
 
 // Outside the main loops the dtype is a run-time argument, since templates cost build time.
@@ -115,8 +113,9 @@ GPU_FUNCTION void store_float(void* base, int64_t index, DType dtype, float valu
                   dtype == DType::kFloat16 ? Float16::narrow(value) : BFloat16::narrow(value));
 }
 
-GPU_FUNCTION float load_scale(const Scale& scale) {
-  return scale.memory.data ? load<float>(scale.memory.data) : scale.value;
+GPU_FUNCTION float load_scale(const Scale& scale, uint32_t kv_head) {
+  const float* const memory = static_cast<const float*>(scale.memory.data);
+  return memory ? load<float>(memory + kv_head * scale.head_stride) : scale.value;
 }
 
 }  // namespace paged_attention::gpu

@@ -14,6 +14,13 @@ GPU_FUNCTION T load(const void* address) {
 }
 
 template <typename T>
+GPU_FUNCTION T load_or_zero(const void* address, bool wanted) {
+  T value = {};
+  if (wanted) value = load<T>(address);
+  return value;
+}
+
+template <typename T>
 GPU_FUNCTION void store(void* address, T value) {
   *static_cast<T*>(address) = value;
 }

@@ -15,7 +15,6 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "large: counts as `full` when the backend is an emulator")
-    config.addinivalue_line("markers", "whole_requests: on a GPU, passes only if it is refused")
 
 
 def pytest_generate_tests(metafunc):
@@ -35,17 +34,6 @@ def pytest_collection_modifyitems(items):
 
             if backends.is_emulator(item.callspec.params["backend"]):
                 item.add_marker(pytest.mark.full)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_pyfunc_call(pyfuncitem):
-    if not (pyfuncitem.get_closest_marker("whole_requests") and pyfuncitem.funcargs["backend"].gpu):
-        return (yield)
-    from ops.batches import OnlyDecodes
-
-    with pytest.raises(OnlyDecodes):
-        yield
-    return True
 
 
 @pytest.fixture

@@ -90,7 +90,6 @@ void attend(Stack& stack) {
   const Options options{stack, /*flash_attn=*/false};
 
   AttentionCall call(query, QueryForm::kPacked);
-  call.device.require_whole_requests("attend");
   call.query_offsets(cu_seqlens_q, max_query_len);
   call.caches({key_cache, value_cache, kv_cache_dtype, k_scale, v_scale},
               flash ? KvForm::kFlash : KvForm::kPaged);
@@ -109,7 +108,6 @@ void attend_dense(Stack& stack) {
   const Options options{stack, /*flash_attn=*/true};
 
   AttentionCall call(q, QueryForm::kDense);
-  call.device.require_whole_requests("flash_attn_func");
   check_keys_and_values(call, k, v, KvForm::kDense, Tensor(nullptr, ""));
   if (k.size(0) != q.size(0)) {
     fail("k must have the batch size of q, which is ", q.size(0), ", got ", k.size(0));
@@ -132,7 +130,6 @@ void attend_packed(Stack& stack) {
   const Options options{stack, /*flash_attn=*/true};
 
   AttentionCall call(q, QueryForm::kPacked);
-  call.device.require_whole_requests("flash_attn_varlen_func");
   call.params.names.max_query_len = "max_seqlen_q";
   call.params.names.seq_lens = "the differences of cu_seqlens_k";
   call.params.names.length_rule = "at most what max_seqlen_k and any block_table allow";
@@ -160,7 +157,6 @@ void attend_cached(Stack& stack) {
 
   AttentionCall call(q, QueryForm::kDense);
   AttentionParams& params = call.params;
-  call.device.require_whole_requests("flash_attn_with_kvcache");
   for (const Tensor* dense_only : {&cache_batch_idx, &cache_leftpad}) {
     if (dense_only->present() && block_table.present()) {
       fail(dense_only->name(), " cannot be combined with block_table; leave one out");

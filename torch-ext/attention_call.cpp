@@ -97,7 +97,6 @@ void AttentionCall::caches(const CacheArguments& caches, KvForm form, int64_t kv
                            int64_t block_size) {
   const Limits limits = device.backend().limits();
   const int64_t head_size = query_.size(query_.dim() - 1);
-  if (form != KvForm::kPaged) device.require_whole_requests("the flash layout");
   if (!limits.head_size(head_size)) {
     fail("Unsupported head size: ", head_size, "; the last dimension of ", query_.name(),
          " must be ", limits.head_sizes);
@@ -175,7 +174,6 @@ void AttentionCall::alibi_slopes(const Tensor& slopes) {
   slopes.require(Scalar::kFloat32);
   if (slopes.dim() == 2) {
     slopes.require_shape({params.num_seqs, params.num_heads}, "[num_seqs, num_heads]");
-    device.require_whole_requests("alibi_slopes for each sequence");
     params.slopes_stride = slopes.stride(0);
   } else {
     slopes.require_shape({params.num_heads}, "[num_heads]");
@@ -192,7 +190,6 @@ void AttentionCall::sinks(const Tensor& sinks) {
       fail(sinks.name(), " must be float32 or have the dtype of ", query_.name(), ", got ",
            sinks.dtype_text());
     }
-    device.require_whole_requests(sinks.name() + " in " + sinks.dtype_text());
     params.sinks_dtype = params.dtype;
   }
   sinks.require_shape({params.num_heads}, "[num_heads]");

@@ -33,7 +33,6 @@ Scale check_scale(const Tensor& scale, const Tensor& cache, int32_t kv_heads,
       fail(scale.name(), " must have one element, or shape [num_kv_heads] = [", kv_heads,
            "], got shape ", scale.shape_text());
     }
-    device.require_whole_requests("a " + scale.name() + " for each head");
     scale.require_dense_from(0);
   }
   if (scale.on_cpu()) {

@@ -222,10 +222,7 @@ struct Limits {
   bool (*block_size)(int64_t);  // of the paged form
   const char* head_sizes;       // the two rules in words, for messages
   const char* block_sizes;
-  int32_t cache_alignment;  // bytes
-  // If false, it takes one token for each sequence over the paged form, with one scale for each
-  // cache, the same slopes for every sequence, and float32 sinks.
-  bool whole_requests = false;
+  int32_t cache_alignment;                        // bytes
   bool (*e4m3_is_fnuz)(const Launch&) = nullptr;  // null: never
 };
 

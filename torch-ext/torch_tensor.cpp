@@ -301,13 +301,6 @@ DeviceScope::DeviceScope(const Tensor& tensor) : target_(target_for(tensor)) {
   }
 }
 
-void DeviceScope::require_whole_requests(std::string_view what) const {
-  if (!backend().limits().whole_requests) {
-    fail(what, " is not supported on a GPU, whose kernels only decode over the paged layout; ",
-         "use CPU tensors");
-  }
-}
-
 DeviceScope::~DeviceScope() {
   if (guard_ != nullptr) aoti_torch_delete_device_guard(guard_);
 }

@@ -120,9 +120,6 @@ class DeviceScope {
   const Backend& backend() const { return target_.backend; }
   const Launch& launch() const { return target_.launch; }
 
-  // Refuses `what` on a backend that only decodes.
-  void require_whole_requests(std::string_view what) const;
-
  private:
   Target target_;
   DeviceGuardOpaque* guard_ = nullptr;

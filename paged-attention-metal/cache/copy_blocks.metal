@@ -51,8 +51,10 @@ kernel void move_block(device Unit* destination [[buffer(0)]],
                        constant long& source_stride [[buffer(5)]],
                        constant long& rows [[buffer(6)]],
                        constant long& row_size [[buffer(7)]],
+                       constant long& same [[buffer(8)]],
                        uint3 position [[thread_position_in_grid]],
                        uint3 threads [[threads_per_grid]]) {
+  if (same != 0) source = destination;  // Metal forbids binding one tensor twice
   copy_rows(destination + destination_offset, destination_stride, source + source_offset,
             source_stride, rows, row_size, position, threads);
 }

@@ -25,8 +25,8 @@ kernel void reshape_and_cache(device Stored* key_cache [[buffer(0)]],
                               constant long& num_slots [[buffer(15)]],
                               constant long& block_size [[buffer(16)]],
                               constant Packs& packs [[buffer(17)]],
-                              constant Scales& scales [[buffer(18)]],
-                              constant Options& options [[buffer(19)]],
+                              constant ScaleSource& key_source [[buffer(18)]],
+                              constant ScaleSource& value_source [[buffer(19)]],
                               uint3 position [[thread_position_in_grid]],
                               uint3 threads [[threads_per_grid]]) {
   const uint channel = position.x;
@@ -43,9 +43,9 @@ kernel void reshape_and_cache(device Stored* key_cache [[buffer(0)]],
   key_cache[block * key_block_stride + head * key_head_stride + offset * key_token_stride +
             channel_offset(channel, packs.key, block_size)] =
       to_stored(keys[token * key_stride + source],
-                read_scale(options.flags & kKeyScaleInMemory, key_scale, scales.key));
+                read_scale({key_source.value, key_source.head_stride}, key_scale, int(head)));
   value_cache[block * value_block_stride + head * value_head_stride + offset * value_token_stride +
               channel_offset(channel, packs.value, block_size)] =
       to_stored(values[token * value_stride + source],
-                read_scale(options.flags & kValueScaleInMemory, value_scale, scales.value));
+                read_scale({value_source.value, value_source.head_stride}, value_scale, int(head)));
 }

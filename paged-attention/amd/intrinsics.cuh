@@ -16,7 +16,6 @@ namespace paged_attention::gpu {
 GPU_FUNCTION int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 GPU_FUNCTION uint32_t block_x() { return __builtin_amdgcn_workgroup_id_x(); }
 GPU_FUNCTION uint32_t block_y() { return __builtin_amdgcn_workgroup_id_y(); }
-GPU_FUNCTION uint32_t block_z() { return __builtin_amdgcn_workgroup_id_z(); }
 
 GPU_FUNCTION uint32_t opaque(uint32_t value) {
   asm volatile("" : "+v"(value));

@@ -1,52 +1,55 @@
-// Which keys a head keeps, and what changes their logits.
+// Which keys a row keeps, and what changes their logits.
 #pragma once
 
-#include "attention/tables.cuh"
+#include "attention/maths.cuh"
+#include "attention/rows.cuh"
 
 namespace paged_attention::gpu {
 
-GPU_FUNCTION float load_slope(const AttentionArgs& args, Heads heads, int head) {
-  if (!args.alibi_slopes || head >= heads.count) return 0;
-  return load<float>(args.alibi_slopes + heads.first + head);
-}
-
-GPU_FUNCTION float cap_logit(const AttentionArgs& args, float logit) {
-  return args.softcap * fast_tanh(logit * args.inverse_softcap);
-}
-
-// Slots that are not attended may hold NaN, which a weight of zero would not hide. This keeps the
-// elements of a word whose bits in `attended` are set.
-template <int kBytes>
-GPU_FUNCTION uint32_t word_mask(uint32_t attended) {
-  uint32_t mask = 0;
+// Applies the options to a row's logits over the keys from `first` on, `kStride` apart, and masks
+// those whose bits in `kept` are not set.
+template <int kStride, int kCount>
+GPU_FUNCTION void finish_logits(const AttentionArgs& args, RowMask row, uint32_t first,
+                                uint32_t kept, float (&logits)[kCount]) {
+  if (args.problem.softcap != 0) {
 #pragma unroll
-  for (int i = 0; i < 4 / kBytes; ++i) {
-    if (attended >> i & 1) mask |= 0xFFFFFFFF >> (32 - 8 * kBytes) << (8 * kBytes * i);
+    for (float& logit : logits)
+      logit = args.problem.softcap * fast_tanh(logit * args.inverse_softcap);
   }
-  return mask;
+  if (args.alibi_slopes) {
+    const float ahead = int32_t(first - row.position);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) logits[i] -= row.slope * absolute(ahead + i * kStride);
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i)
+    logits[i] = kept >> i * kStride & 1 ? logits[i] : minus_infinity();
 }
 
-// Block-sparse attention: a head keeps the sparse blocks in its phase, and the newest few.
-GPU_FUNCTION uint32_t sparse_phase(const AttentionArgs& args, Heads heads, int head) {
-  const SparsePattern& sparse = args.sparse;
-  if (!sparse.stride) return 0;
-  const uint32_t number = sparse.by_kv_head ? heads.kv : heads.first + head;
-  const uint64_t shift = (sparse.shift + number * sparse.shift_per_head) % sparse.stride;
-  return shift ? uint32_t(lesser<uint64_t>(sparse.stride - shift, UINT32_MAX)) : 0;
-}
-
-struct SparseBlock {
-  uint32_t phase;
-  bool local;
-
-  GPU_FUNCTION SparseBlock(const AttentionArgs& args, const Sequence& sequence, uint32_t token) {
-    const SparsePattern& sparse = args.sparse;
-    const uint32_t number = start_of_block(args, token) / sparse.block_size;
-    phase = number % uint32_t(lesser<uint64_t>(sparse.stride, UINT32_MAX));
-    local = (sequence.attended.end - 1) / sparse.block_size - number < sparse.local_blocks;
+// Block-sparse attention, which only the decode kernels have.
+template <typename Rows>
+struct Sparse {
+  // Beside Rows::describe.
+  static GPU_FUNCTION void describe(const Problem& p, const Work& work, int thread) {
+    if (!p.is_sparse() || thread >= work.rows) return;
+    const int32_t head = work.row(p.group, thread).head;
+    store_shared<uint32_t>(Rows::kPhasesAt + 4 * thread,
+                           sparse_phase(p.sparsity, head, p.num_heads(), p.kv_heads));
   }
 
-  GPU_FUNCTION bool kept_by(uint32_t head_phase) const { return local || phase == head_phase; }
+  // Whether any of the rows from `first` up to `end` keeps the key's block.
+  static GPU_FUNCTION bool keeps(const Problem& p, const Work& work, uint32_t key, int first,
+                                 int end) {
+    if (!p.is_sparse()) return true;
+    const SparseBlock block =
+        sparse_block(p.sparsity, key & -p.indexing.block_size, work.seq.length);
+    bool kept = false;
+#pragma unroll 1
+    for (int row = first; row < lesser(end, work.rows); ++row) {
+      kept |= block.kept_by(load_shared<uint32_t>(Rows::kPhasesAt + 4 * row));
+    }
+    return kept;
+  }
 };
 
 }  // namespace paged_attention::gpu

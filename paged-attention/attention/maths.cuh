@@ -13,10 +13,12 @@ GPU_FUNCTION float minus_infinity() { return float_of(0xFF800000); }
 // A bad length or block puts this in the softmax's sum, from where it reaches the whole row.
 GPU_FUNCTION float not_a_number() { return float_of(0x7FC00000); }
 
+GPU_FUNCTION float absolute(float value) { return __builtin_fabsf(value); }
+
 GPU_FUNCTION float fast_exp(float value) { return fast_exp2(value * 1.44269504f); }
 
 GPU_FUNCTION float fast_tanh(float value) {
-  const float magnitude = float_of(bits_of(value) & 0x7FFFFFFF), square = value * value;
+  const float magnitude = absolute(value), square = value * value;
   const float decay = fast_exp(-2 * magnitude);
   const float far = (1 - decay) * fast_reciprocal(1 + decay);
   // Near zero, 1 - decay cancels, and a large cap would magnify the error.

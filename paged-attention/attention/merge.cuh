@@ -1,29 +1,37 @@
-// Joins the splits of one head by log-sum-exp, in a fixed order. It is a launch of its own, so the
+// Joins the splits of one row by log-sum-exp, in a fixed order. It is a launch of its own, so the
 // stream orders it after the partial results and no kernel needs an atomic or a fence.
 #pragma once
 
 #include "attention/results.cuh"
+#include "attention/work.cuh"
 
 namespace paged_attention::gpu {
+
+struct MergeArgs {
+  AttentionArgs attention;
+  uint32_t launched;
+};
 
 // The time here is nearly all latency: so many loads in flight, and few registers for many blocks.
 struct Merge {
   static constexpr int kTeams = 4, kThreads = kTeams * kLanes, kResidentBlocks = 8;
   static constexpr int kSplits = 4, kLoads = 4;  // that a lane takes at once
   static constexpr int kPartBytes = 4 * kMaxHeadSize;
-  using Parts = Gathered<kTeams, 1, kMaxHeadSize, 0, kPartBytes, kTeams * kPartBytes>;
+  static constexpr int kSpareAt = kTeams * kPartBytes;
+  using Parts =
+      Gathered<kTeams, 1, kMaxHeadSize, 0, kPartBytes, kSpareAt + sizeof(Chunk), kSpareAt>;
 
   // A team joins every kTeams-th split, for kLoads * kLanes channels.
-  static GPU_FUNCTION void join(const AttentionArgs& args, const Sequence& sequence,
+  static GPU_FUNCTION void join(const AttentionArgs& args, int64_t first_slot, uint32_t splits,
                                 int first_channel) {
     const Partials& partials = args.partials;
     const int team = thread_index() / kLanes, lane = thread_index() % kLanes;
     const auto channel = [&](int i) { return first_channel + i % kLoads * kLanes + lane; };
-    const int64_t first_slot = (sequence.index * args.num_heads + block_x()) * partials.count;
+    const int head_size = args.problem.head_size;
     float max = kLowestFloat, sum = 0, values[kLoads] = {};
 #pragma unroll 1
-    for (uint32_t first = team; first < sequence.splits; first += kSplits * kTeams) {
-      const auto present = [&](int i) { return first + i * kTeams < sequence.splits; };
+    for (uint32_t first = team; first < splits; first += kSplits * kTeams) {
+      const auto present = [&](int i) { return first + i * kTeams < splits; };
       const int64_t slot = first_slot + first;
       float maxima[kSplits], sums[kSplits], loaded[kSplits * kLoads];
 #pragma unroll
@@ -34,9 +42,9 @@ struct Merge {
       }
       load_floats(
           partials.values, partials.dtype, loaded,
-          [&](int i) { return present(i / kLoads) && channel(i) < args.head_size; },
+          [&](int i) { return present(i / kLoads) && channel(i) < head_size; },
           [&](int i) {
-            return (slot + i / kLoads * kTeams) * args.head_size + channel(0) + i % kLoads * kLanes;
+            return (slot + i / kLoads * kTeams) * head_size + channel(0) + i % kLoads * kLanes;
           });
 #pragma unroll
       for (int i = 0; i < kSplits; ++i) {
@@ -50,10 +58,7 @@ struct Merge {
         }
       }
     }
-    if (lane == 0) {
-      store_shared<float>(Parts::max(team, 0), max);
-      store_shared<float>(Parts::sum(team, 0), sum);
-    }
+    if (lane == 0) Parts::store_stats(team, 0, max, sum);
 #pragma unroll
     for (int j = 0; j < kLoads; ++j) {
       store_shared<float>(Parts::value(team, 0, channel(j)), values[j]);
@@ -61,18 +66,28 @@ struct Merge {
   }
 };
 
-// block_x is the head, and block_y the sequence.
+// block_x takes the list's merges in turn, and block_y is a row of each.
 static GPU_KERNEL(Merge::kThreads,
-                  Merge::kResidentBlocks) void merge_splits(const AttentionArgs args) {
-  const Sequence sequence(args);
-  if (sequence.splits == 1) return;
+                  Merge::kResidentBlocks) void merge_splits(const MergeArgs argument) {
+  const uint32_t count = load_item(argument.attention.list).unit;
 #pragma unroll 1
-  for (int channel = 0; channel < args.head_size; channel += Merge::kLoads * kLanes) {
-    Merge::join(args, sequence, channel);
+  for (uint32_t number = block_x(); number < count; number += argument.launched) {
+    const AttentionArgs& args = reread(argument).attention;
+    const Item merge = load_item(args.list + 1 + args.schedule.max_items + number);
+    Work work = look_up(args.problem, args.schedule, {merge.sequence, merge.unit, 0, merge.splits},
+                        merge.split, args.read);
+    if (int(block_y()) >= work.rows || work.splits == 1) continue;
+    const int64_t first_slot = work.part_of(args.problem, args.schedule, block_y());
+#pragma unroll 1
+    for (int channel = 0; channel < args.problem.head_size; channel += Merge::kLoads * kLanes) {
+      Merge::join(args, first_slot, work.splits, channel);
+    }
+    sync_block();
+    work.first_row += block_y();
+    work.rows = 1;
+    write_results<Merge::Parts, Merge::kThreads>(args, work, thread_index(), {false, true}, 1);
+    sync_block();
   }
-  sync_block();
-  write_results<Merge::Parts, Merge::kThreads>(args, sequence, {0, block_x(), 1}, thread_index(),
-                                               {0, false, true}, 1);
 }
 
 static Kernel merge_kernel() {

@@ -1,90 +1,128 @@
 // From a block's sums to its results.
 #pragma once
 
-#include "attention/masks.cuh"
+#include "attention/arguments.h"
+#include "attention/maths.cuh"
+#include "elements.cuh"
 
 namespace paged_attention::gpu {
 
-// Where in shared memory a block gathers softmaxes over `kParts` disjoint sets of tokens. For each
-// part and head: the largest logit, the sum of weights, and the weighted sum of values.
-template <int kPartCount, int kHeads, int kHeadSize, int kValuesAt, int kPartBytes, int kStatsAt>
+// Where in shared memory a block gathers softmaxes over `kParts` disjoint sets of keys. For each
+// part and row: the largest logit, the sum of weights, and the weighted sum of values. A Chunk for
+// each row from kSpareAt on must be free by then.
+template <int kPartCount, int kRows, int kHeadSize, int kValuesAt, int kPartBytes, int kStatsAt,
+          int kSpareAt>
 struct Gathered {
-  static_assert(kPartBytes >= kHeads * kHeadSize * 4);
+  static_assert(kPartBytes >= kRows * kHeadSize * 4);
   static constexpr int kParts = kPartCount;
-  static constexpr int kEnd = kStatsAt + kParts * kHeads * 8;
+  static constexpr int kEnd = kStatsAt + kParts * kRows * 8;
 
-  static GPU_FUNCTION int max(int part, int head) { return kStatsAt + (part * kHeads + head) * 8; }
-  static GPU_FUNCTION int sum(int part, int head) { return max(part, head) + 4; }
-  static GPU_FUNCTION int value(int part, int head, int channel) {
-    return kValuesAt + part * kPartBytes + (head * kHeadSize + channel) * 4;
+  static GPU_FUNCTION int stats(int part, int row) { return kStatsAt + (part * kRows + row) * 8; }
+  static GPU_FUNCTION int spare(int row) { return kSpareAt + row * sizeof(Chunk); }
+
+  // Neighbouring rows use different banks.
+  static GPU_FUNCTION int value(int part, int row, int channel) {
+    return kValuesAt + part * kPartBytes + (row * kHeadSize + (channel ^ row % 4 * 8)) * 4;
+  }
+
+  static GPU_FUNCTION void store_stats(int part, int row, float max, float sum) {
+    store_shared<Words<2>>(stats(part, row), {bits_of(max), bits_of(sum)});
   }
 };
 
 // Which results a block writes: a split's, the final one, or both.
 struct Destination {
-  uint32_t split;
   bool partial, final;
 };
 
-GPU_FUNCTION Destination destination_of(const AttentionArgs& args, const Sequence& sequence,
-                                        uint32_t split) {
-  const bool alone = sequence.splits == 1;
-  return {split, args.partials.partitioned ? sequence.attended.end > 0 : !alone, alone};
-}
+// Joins one row's denominators and writes what belongs to them. It leaves each part's factor in
+// place of its maximum, and where the values go in the row's spare Chunk.
+template <typename Parts>
+GPU_FUNCTION void finish_row(const AttentionArgs& args, const Work& work, int number,
+                             Destination destination) {
+  const Problem& p = args.problem;
+  const Row row = work.row(p.group, number);
+  // A sink is one more logit. v2 has none, so no result with one is written twice.
+  float sink[1] = {minus_infinity()};
+  if (destination.final && args.sinks && !work.seq.padding) {
+    load_floats(
+        args.sinks, args.sinks_dtype, sink, [](int) { return true; },
+        [&](int) { return row.head; });
+  }
+  Words<2> stats[Parts::kParts];
+  float factors[Parts::kParts], max = maximum(sink[0], kLowestFloat);
+#pragma unroll
+  for (int part = 0; part < Parts::kParts; ++part) {
+    stats[part] = load_shared<Words<2>>(Parts::stats(part, number));
+    max = maximum(max, float_of(stats[part].word[0]));
+  }
+  float sum = work.seq.fault != Fault::kNone ? not_a_number() : fast_exp(sink[0] - max);
+#pragma unroll
+  for (int part = 0; part < Parts::kParts; ++part) {
+    const float own = float_of(stats[part].word[1]);
+    factors[part] = own == 0 ? 0 : fast_exp(float_of(stats[part].word[0]) - max);
+    sum += factors[part] * own;
+  }
+  const float inverse = sum == 0 ? 0 : fast_reciprocal(sum);
+#pragma unroll
+  for (int part = 0; part < Parts::kParts; ++part) {
+    store_shared<float>(Parts::stats(part, number), factors[part] * inverse);
+  }
 
-GPU_FUNCTION float normaliser(float sum) { return sum == 0 ? 0 : fast_reciprocal(sum); }
+  const int64_t slot = work.part_of(p, args.schedule, number) + work.split;
+  store_shared<int64_t>(Parts::spare(number), p.out.offset(work.seq.origin, row));
+  store_shared<int64_t>(Parts::spare(number) + 8, slot * p.head_size);
+  if (destination.partial) {
+    store<float>(args.partials.max_logits + slot, max);
+    store<float>(args.partials.exp_sums + slot, sum);
+  }
+  if (destination.final && args.lse) {
+    store<float>(args.lse + p.lse.offset(work.seq.origin, row),
+                 max + fast_log2(sum) * 0.693147181f);
+  }
+}
 
 // Joins the gathered parts and writes them out. A barrier must come before, and another before
 // their memory is used again.
 template <typename Parts, int kThreads>
-GPU_FUNCTION void write_results(const AttentionArgs& args, const Sequence& sequence, Heads heads,
-                                int thread, Destination destination, float value_scale) {
-  const int lane = thread % kLanes;
+GPU_FUNCTION void write_results(const AttentionArgs& args, const Work& work, int thread,
+                                Destination destination, float value_scale) {
+  if (thread < work.rows) finish_row<Parts>(args, work, thread, destination);
+  sync_block();
 #pragma unroll 1
-  for (int head = thread / kLanes; head < heads.count; head += kThreads / kLanes) {
-    // A sink is one more logit. It comes with decode alone, where no result is written twice.
-    const bool has_sink = destination.final && args.sinks;
-    const float sink = has_sink ? load<float>(args.sinks + heads.first + head) : minus_infinity();
-    float weights[Parts::kParts], max = maximum(sink, kLowestFloat);
+  for (int row = thread / kLanes; row < work.rows; row += kThreads / kLanes) {
+    const int64_t out = load_shared<int64_t>(Parts::spare(row));
+    const int64_t partial = load_shared<int64_t>(Parts::spare(row) + 8);
+    float factors[Parts::kParts];
 #pragma unroll
     for (int part = 0; part < Parts::kParts; ++part) {
-      weights[part] = load_shared<float>(Parts::max(part, head));
-      max = maximum(max, weights[part]);
+      factors[part] = load_shared<float>(Parts::stats(part, row));
     }
-    float sum = sequence.bad ? not_a_number() : fast_exp(sink - max);
-#pragma unroll
-    for (int part = 0; part < Parts::kParts; ++part) {
-      weights[part] = fast_exp(weights[part] - max);
-      sum += weights[part] * load_shared<float>(Parts::sum(part, head));
-    }
-
-    const Partials& partials = args.partials;
-    const int64_t row = sequence.index * args.num_heads + heads.first + head;
-    const int64_t slot = row * partials.count + destination.split;
-    if (lane == 0 && destination.partial) {
-      store<float>(partials.max_logits + slot, max);
-      store<float>(partials.exp_sums + slot, sum);
-    }
-    if (lane == 0 && destination.final && args.lse) {
-      store<float>(args.lse + row, max + fast_log2(sum) * 0.693147181f);
-    }
-    const float inverse = normaliser(sum);
 #pragma unroll 1
-    for (int channel = lane; channel < args.head_size; channel += kLanes) {
+    for (int channel = thread % kLanes; channel < args.problem.head_size; channel += kLanes) {
       float value = 0;
 #pragma unroll
       for (int part = 0; part < Parts::kParts; ++part) {
-        value += weights[part] * load_shared<float>(Parts::value(part, head, channel));
+        // A row that keeps no key may have met a NaN that another row keeps.
+        const float sum = load_shared<float>(Parts::value(part, row, channel));
+        value += factors[part] == 0 ? 0 : factors[part] * sum;
       }
-      value = value * inverse * value_scale;
+      value *= value_scale;
       if (destination.partial) {
-        store_float(partials.values, slot * args.head_size + channel, partials.dtype, value);
+        store_float(args.partials.values, partial + channel, args.partials.dtype, value);
       }
-      if (destination.final) {
-        store_float(args.out, row * args.head_size + channel, args.dtype, value);
-      }
+      if (destination.final) store_float(args.out, out + channel, args.dtype, value);
     }
   }
+}
+
+// The end of an item, whose values are in units of `unit` times the cache's scale.
+template <typename Parts, typename Rows, int kThreads>
+GPU_FUNCTION void finish_item(const AttentionArgs& args, int thread, float unit) {
+  const Work work = Rows::work();
+  write_results<Parts, kThreads>(args, work, fresh(thread, kThreads),
+                                 {work.writes_part(args.schedule), work.splits == 1},
+                                 load_scale(args.v_scale, work.kv_head) * unit);
 }
 
 }  // namespace paged_attention::gpu

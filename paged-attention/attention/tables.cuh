@@ -1,44 +1,33 @@
 // From a key to its memory.
 #pragma once
 
-#include "attention/work.cuh"
+#include "attention/arguments.h"
 
 namespace paged_attention::gpu {
 
-GPU_FUNCTION uint32_t start_of_block(const AttentionArgs& args, uint32_t token) {
-  return token >> args.block_shift << args.block_shift;
-}
-
-// A table entry, whose value is looked at a whole tile later so that its load is never waited for.
-struct TableEntry {
+// A key's table entry, whose value is looked at only after other work so that its load is not
+// waited for. A block of the paged form, whose size is a power of two, is wanted whole or not at
+// all.
+struct KeyEntry {
   uint32_t block = 0;
-  bool present = false;  // false if the block has no attended token of this split
+  int32_t slot = -1;  // negative if the item does not want the key
 
-  GPU_FUNCTION TableEntry(const AttentionArgs& args, const Sequence& sequence, Span split,
-                          uint32_t token) {
-    const uint32_t start = start_of_block(args, token);
-    present = start < split.end && start + (1u << args.block_shift) > sequence.attended.begin;
-    const int64_t row = sequence.index * args.table_stride;
-    if (present) block = load<uint32_t>(args.block_tables + row + (token >> args.block_shift));
+  GPU_FUNCTION KeyEntry(const AttentionArgs& args, const Work& work, uint32_t key) {
+    const Problem& p = args.problem;
+    const uint32_t together = p.is_paged() ? p.indexing.block_size : 1, first = key & -together;
+    if (first >= work.keys.end || first + together <= work.keys.begin) return;
+    const Place place = place_of(p.indexing, work.seq, key);
+    block = block_of(p.indexing, work.seq, place.column, args.read);
+    slot = place.slot;
   }
 
-  GPU_FUNCTION bool good(const AttentionArgs& args) const {
-    return present && block < args.num_blocks;
-  }
+  GPU_FUNCTION bool good(const Problem& p) const { return slot >= 0 && block < p.num_blocks; }
+  GPU_FUNCTION bool bad(const Problem& p) const { return slot >= 0 && !good(p); }
 
-  GPU_FUNCTION bool bad(const AttentionArgs& args) const { return present && !good(args); }
+  // In bytes, and negative if there is nothing to read.
+  GPU_FUNCTION int64_t offset(const Problem& p, Addresses side, int32_t kv_head) const {
+    return good(p) ? side.offset(block, slot) + kv_head * side.head : -1;
+  }
 };
-
-// A block's 16-byte chunks come in steps of one chunk for each of its tokens. This is where the
-// lane finds its chunk of step 0.
-GPU_FUNCTION const char* first_chunk(const AttentionArgs& args, const CacheBytes& cache,
-                                     uint32_t block, Heads heads, int lane) {
-  return cache.data + block * cache.block_stride + heads.kv * cache.head_stride +
-         (lane - start_of_block(args, lane)) * sizeof(Chunk);
-}
-
-GPU_FUNCTION int step_bytes(const AttentionArgs& args) {
-  return int(sizeof(Chunk)) << args.block_shift;
-}
 
 }  // namespace paged_attention::gpu

@@ -22,7 +22,6 @@ constexpr uint32_t kEveryLane = 0xFFFFFFFF;
 GPU_FUNCTION int thread_index() { return threadIdx.x; }
 GPU_FUNCTION uint32_t block_x() { return blockIdx.x; }
 GPU_FUNCTION uint32_t block_y() { return blockIdx.y; }
-GPU_FUNCTION uint32_t block_z() { return blockIdx.z; }
 GPU_FUNCTION void trap() { __trap(); }
 
 // `value`, as a result that the compiler cannot know in advance.
@@ -43,6 +42,10 @@ GPU_FUNCTION uint32_t ballot(bool vote) { return __ballot_sync(kEveryLane, vote)
 
 GPU_FUNCTION float shuffle_xor(float value, int mask) {
   return __shfl_xor_sync(kEveryLane, value, mask);
+}
+
+GPU_FUNCTION uint32_t shuffle(uint32_t value, int lane) {
+  return __shfl_sync(kEveryLane, value, lane);
 }
 
 GPU_FUNCTION uint32_t bits_of(float value) { return __float_as_uint(value); }
@@ -133,13 +136,33 @@ GPU_FUNCTION void multiply_add(float (&c)[4], const Chunk& a, uint32_t b0, uint3
 #undef GPU_MMA
 }
 
+// Bytes `first` and `first + 2` of `low`, and then of `high`.
+GPU_FUNCTION uint32_t alternate_bytes(uint32_t low, uint32_t high, int first) {
+  return __byte_perm(low, high, first == 0 ? 0x6420 : 0x7531);
+}
+
+GPU_FUNCTION uint32_t shared_address(int offset) {
+  return uint32_t(__cvta_generic_to_shared(shared_memory())) + offset;
+}
+
+// Loads four 8 x 8 matrices of 16-bit elements from shared memory, over the warp. Lane 8 * m + r
+// names row r of matrix m. With g and t as above, word m holds rows t and t + 1 of its column g.
+GPU_FUNCTION Chunk load_transposed(int offset) {
+  Chunk pairs;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs.word[0]), "=r"(pairs.word[1]), "=r"(pairs.word[2]), "=r"(pairs.word[3])
+               : "r"(shared_address(offset))
+               : "memory");
+  return pairs;
+}
+
 // Starts a copy of 16 bytes to shared memory, past the L1 cache. If not `wanted`, it reads nothing
 // and writes zeros.
 GPU_FUNCTION void copy_async(int offset, const void* source, bool wanted) {
-  const uint32_t destination = uint32_t(__cvta_generic_to_shared(shared_memory())) + offset;
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                :
-               : "r"(destination), "l"(__cvta_generic_to_global(source)), "r"(wanted ? 16 : 0)
+               : "r"(shared_address(offset)), "l"(__cvta_generic_to_global(source)),
+                 "r"(wanted ? 16 : 0)
                : "memory");
 }
 

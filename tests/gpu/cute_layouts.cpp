@@ -1,6 +1,6 @@
 // Compares the emulator's fragment layouts with CuTe's, and prints how many cells agree.
 #include <cstdio>
-#include <cute/atom/mma_atom.hpp>
+#include <cute/tensor.hpp>
 
 #include "fragments.h"
 
@@ -25,7 +25,21 @@ void compare() {
               agreeing(typename Traits::BLayout{}, b), agreeing(typename Traits::CLayout{}, c));
 }
 
+// For a copy it maps (lane, bit) to a bit of the rows that the lanes name.
+void compare_transposed_load() {
+  const cute::Copy_Traits<cute::SM75_U16x8_LDSM_T>::DstLayout layout;
+  int count = 0;
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int i = 0; i < 8; ++i) {
+      const emulator::Cell cell = emulator::transposed_cell(lane, i);
+      count += layout(lane, 16 * i) == 16 * (8 * cell.row + cell.column);
+    }
+  }
+  std::printf("%d\n", count);
+}
+
 int main() {
+  compare_transposed_load();
   compare<cute::SM80_16x8x16_F32F16F16F32_TN>();
   compare<cute::SM80_16x8x16_F32BF16BF16F32_TN>();
 }

@@ -4,15 +4,27 @@ import json
 import os
 import re
 import subprocess
+from itertools import product
 from pathlib import Path
 
 import pytest
 
 HEAD_SIZES = (64, 128, 256)
-CACHE_TYPES = ("Float16", "BFloat16", "E4M3", "E5M2")
-TENSOR_CORE = {("tensor_core", cache, size) for cache in CACHE_TYPES for size in HEAD_SIZES}
-PORTABLE = {("portable", cache, size) for cache in (*CACHE_TYPES, "Float32") for size in HEAD_SIZES}
-OTHER_KERNELS = ("merge_splits", "store_tokens", "copy_pairs", "convert_elements")
+PHASES = ("decode", "prefill")
+TENSOR_CORE = set(
+    product([f"tensor_{p}" for p in PHASES], ("Float16", "BFloat16", "E4M3", "E5M2"), HEAD_SIZES)
+)
+PORTABLE = set(
+    product([f"portable_{p}" for p in PHASES], ("Bits8", "Bits16", "Bits32"), HEAD_SIZES)
+)
+OTHER_KERNELS = (
+    "list_items",
+    "merge_splits",
+    "append_tokens",
+    "store_tokens",
+    "copy_pairs",
+    "convert_elements",
+)
 
 
 def tool(*command, **options):
@@ -36,7 +48,7 @@ def declared_archs(backend):
 
 def attention_kernel(symbol):
     """(family, cache type, head size) from a mangled name, or None for another kernel."""
-    match = re.search(r"(portable|tensor_core)_attentionINS0_\d(\w+?)ELi(\d+)E", symbol)
+    match = re.search(r"((?:portable|tensor)_[a-z]+)INS0_\d(\w+?)ELi(\d+)E", symbol)
     return match and (match[1], match[2], int(match[3]))
 
 

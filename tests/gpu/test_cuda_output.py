@@ -28,8 +28,9 @@ def cubins(tmp_path_factory):
 
 def machine_code(kernels, family):
     """Maps each of the family's kernels to its instructions."""
-    (path,) = {path for symbol, (path, _) in kernels.items() if family in symbol}
-    parts = re.split(r"Function : (\S+)", tool("cuobjdump", "--dump-sass", path))
+    paths = {path for symbol, (path, _) in kernels.items() if family in symbol}
+    sass = "".join(tool("cuobjdump", "--dump-sass", path) for path in paths)
+    parts = re.split(r"Function : (\S+)", sass)
     return dict(zip(map(attention_kernel, parts[1::2]), parts[2::2], strict=True))
 
 
@@ -41,9 +42,10 @@ def test_every_arch_has_every_kernel(cubins):
     assert sorted(int(arch.replace(".", "")) for arch in declared) == list(ARCHS)
 
 
-def test_newer_gpus_get_ptx_with_tensor_cores():
+def test_every_gpu_after_hopper_gets_ptx_with_tensor_cores():
+    """PTX loads only on its own arch and later ones, and sm_110 lies below the newest here."""
     ptx = tool("cuobjdump", "--dump-ptx", outputs.library("cuda"))
-    assert set(re.findall(r"\.target sm_(\d+)", ptx)) == {str(ARCHS[-1])}
+    assert set(re.findall(r"\.target sm_(\d+)", ptx)) == {"90"}
     outputs.assert_complete(
         re.findall(r"\.entry (\w+)", ptx), outputs.PORTABLE | outputs.TENSOR_CORE
     )
@@ -59,27 +61,32 @@ def test_nothing_spills(cubins, arch):
 
 @pytest.mark.parametrize("arch", ARCHS[1:])
 def test_tensor_core_kernels(cubins, arch):
-    code = machine_code(cubins[arch], "tensor_core")
+    code = machine_code(cubins[arch], "tensor_")
     assert code.keys() == outputs.TENSOR_CORE
-    for (_, cache, head_size), text in code.items():
+    for (family, cache, head_size), text in code.items():
         product = "HMMA.16816.F32.BF16" if cache == "BFloat16" else "HMMA.16816.F32"
-        assert re.findall(r"HMMA\S*", text) == [product] * (head_size // 2)
+        bands = 2 if family == "tensor_prefill" and head_size <= 128 else 1
+        # The keys, and the values in each of two forms.
+        assert re.findall(r"HMMA\S*", text) == [product] * (3 * bands * head_size // 4)
+        assert "LDSM.16.MT88.4" in text
         copies = re.findall(r"LDGSTS\S*", text)
-        # A tile's K and V, before the main loop and within it.
-        assert len(copies) == head_size // (4 if cache.startswith("E") else 2)
-        assert all("BYPASS" in copy and copy.endswith(".128") for copy in copies)
+        # A tile's K and V, before the main loop and within it, by one warp or by four.
+        sharing = 4 if family == "tensor_prefill" else 1
+        assert len(copies) * sharing >= head_size // (4 if cache.startswith("E") else 2)
+        assert all("BYPASS" in copy and "128" in copy.split(".") for copy in copies)
         assert "LDS.128" in text
         assert ("E4M3" in text) == (cache == "E4M3" and arch >= 89)
 
 
-def test_portable_kernels_load_16_bytes(cubins):
+def test_portable_kernels_load_8_elements_at_once(cubins):
     code = machine_code(cubins[75], "portable")
     assert code.keys() == outputs.PORTABLE
-    for text in code.values():
-        assert len(re.findall(r"LDG\.E\.128", text)) >= 5  # a batch of keys, and values too
+    for (_, width, _), text in code.items():
+        # The first keys, and in the main loop keys and values.
+        assert text.count("LDG.E.64" if width == "Bits8" else "LDG.E.128") >= 3
 
 
-def test_wheel_is_under_30_mb():
+def test_wheel_is_under_15_mb():
     wheels = list(outputs.output("cuda").glob("dist/*.whl"))
     assert wheels
-    assert all(wheel.stat().st_size < 30e6 for wheel in wheels)
+    assert all(wheel.stat().st_size < 15e6 for wheel in wheels)

@@ -53,27 +53,43 @@ def barriers(file):
     return found
 
 
+def many_partitions(backend, sequences=16, heads=4, length=2100):
+    """More of them than blocks, so that a block goes on to a second one."""
+    batch = Batch.random(backend, [length], (heads, 1), 8, dtype=torch.float16)
+    batch.query = batch.query.repeat(sequences, 1, 1)
+    batch.block_tables = batch.block_tables.expand(sequences, -1)
+    batch.seq_lens = batch.seq_lens.repeat(sequences)
+    batch.run(backend, "v2")
+
+
+def many_merges(backend):
+    many_partitions(backend, sequences=129, heads=16, length=513)
+
+
+def prompts(backend):
+    Batch.random(backend, [(130, 130), (20, 0)], (1, 1), 8, torch.float16).run(backend, "attend")
+
+
 @pytest.mark.parametrize(
-    ("name", "file"),
+    ("name", "file", "call"),
     [
-        ("emulated-cuda-reverse", "tensor_core/decode.cuh"),
-        ("emulated-cuda-reverse", "work.cuh"),
-        ("emulated-cuda-reverse", "merge.cuh"),
-        ("emulated-cuda-portable", "portable/decode.cuh"),
+        ("emulated-cuda-reverse", "tensor_core/decode.cuh", many_partitions),
+        ("emulated-cuda-reverse", "tensor_core/prefill.cuh", prompts),
+        ("emulated-cuda-reverse", "work.cuh", many_partitions),
+        ("emulated-cuda-reverse", "results.cuh", prompts),
+        ("emulated-cuda-reverse", "list_work.cuh", prompts),
+        ("emulated-cuda-reverse", "merge.cuh", many_merges),
+        ("emulated-cuda-portable", "portable/decode.cuh", many_partitions),
+        ("emulated-cuda-portable", "portable/prefill.cuh", prompts),
     ],
 )
-def test_omitting_any_barrier_or_wait_fails(emulated, name, file):
+def test_omitting_any_barrier_or_wait_fails(emulated, name, file, call):
     backend = emulated(name)
-    # More partitions than blocks, so that a block goes on to a second one.
-    batch = Batch.random(backend, [2100], (1, 1), 8, dtype=torch.float16)
-    batch.query = batch.query.expand(8, 1, 8)
-    batch.block_tables = batch.block_tables.expand(8, -1)
-    batch.seq_lens = batch.seq_lens.repeat(8)
-    batch.run(backend, "v2")
+    call(backend)
     for line in barriers(file):
         cuda.device(cuda.activate(name)).omitted_line = line
         with pytest.raises(RuntimeError, match=r"race|before its wait|before it is written"):
-            batch.run(backend, "v2")
+            call(backend)
 
 
 def run_suite(name, environment):

@@ -1,5 +1,7 @@
 """Inputs at the seams of the CUDA and ROCm kernels' own design. They run on a real GPU too."""
 
+import re
+
 import pytest
 import torch
 from ops import backends, reference
@@ -9,7 +11,7 @@ from ops.tensors import randn
 
 def pytest_generate_tests(metafunc):
     names = metafunc.config.getoption("backend") or backends.default_names()
-    metafunc.parametrize("gpu", [n for n in names if "cuda" in n or "rocm" in n], indirect=True)
+    metafunc.parametrize("gpu", [n for n in names if re.search("cuda|rocm|ptx", n)], indirect=True)
 
 
 @pytest.fixture
@@ -75,3 +77,19 @@ def test_attention_decodes_every_fp8_byte(gpu, name, dtype):
     expected = codes.view(reference.fp8_type(name, gpu.fnuz)).to(dtype)
     out = batch.run(gpu, "decode")["out"][0, 0].cpu()
     torch.testing.assert_close(out, expected, rtol=1e-6, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("layout", ["paged", "flash"])
+@pytest.mark.parametrize("head_size", [32, 144, 256])
+@pytest.mark.parametrize("name", ["auto", "fp8"])
+def test_rows_around_a_warp_and_a_block(gpu, layout, head_size, name):
+    lengths = [(tokens, tokens + 9) for tokens in (8, 9, 16, 17, 32, 33, 65, 129)]
+    options = {"layout": layout, "kv_cache_dtype": name, "block_size": 8}
+    Batch.random(gpu, lengths, (1, 1), head_size, torch.bfloat16, **options).check(gpu, "attend")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_prompts_splits_that_some_rows_miss(gpu, dtype):
+    options = {"window": (1000, 30), "causal": False, "sinks": randn(1)}
+    batch = Batch.random(gpu, [(140, 1500)], (1, 1), dtype=dtype, **options)
+    batch.poison_before_windows().check(gpu, "attend")

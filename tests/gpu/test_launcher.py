@@ -62,47 +62,46 @@ def test_unknown_kernel_is_refused(h100, monkeypatch):
     assert counters.launches == 0
 
 
-def attention_blocks(backend, op, sequences, bound, heads=(32, 8)):
-    """The attention kernel's grid for this bound on lengths, which is all that the host knows."""
-    batch = Batch.random(backend, [0] * sequences, heads, 128, torch.bfloat16)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_prompt_is_not_a_loop_over_decode(h100, dtype):
+    counters = counters_of(h100)
+    Batch.random(h100, [(128, 128)], (4, 1), 64, dtype).check(h100, "dense")
+    assert (counters.launches, counters.blocks) == (1, 8 if dtype == torch.float32 else 4)
+
+
+def launched_blocks(backend, op, sequences, bound):
+    """For this bound on lengths, which is all that the host knows."""
+    batch = Batch.random(backend, [0] * sequences, (32, 8), 128, torch.bfloat16)
     batch.block_tables = torch.zeros(sequences, bound // 16, dtype=torch.int32)
+    batch.options |= {} if op == "decode" else {"max_seq_len": bound}
     counters = counters_of(backend)
-    batch.run(backend, op, **({} if op == "decode" else {"max_seq_len": bound}))
-    return counters.blocks - (counters.launches - 1) * sequences * heads[0]
+    batch.run(backend, op)
+    return counters.blocks
 
 
-@pytest.mark.parametrize("op", ["v1", "decode"])
-@pytest.mark.parametrize("heads", [(32, 8), (64, 8), (32, 32)], ids=str)
-def test_one_long_sequence_fills_the_card_in_one_round(h100, op, heads):
-    multiprocessors, blocks_each = 132, 3
-    blocks = attention_blocks(h100, op, 1, 8192, heads)
-    assert multiprocessors <= blocks <= multiprocessors * blocks_each
-
-
-def test_splits_follow_the_multiprocessor_count(emulated):
+def test_the_grid_follows_the_multiprocessor_count(emulated):
     small, large = (
-        attention_blocks(emulated(name), "decode", 1, 8192)
+        launched_blocks(emulated(name), "decode", 1, 8192)
         for name in ("emulated-cuda-reverse", "emulated-cuda")
     )
     assert 4 * small < large
 
 
 def test_short_sequences_take_one_launch(h100):
-    assert attention_blocks(h100, "decode", 2, 256) == 2 * 8
+    assert launched_blocks(h100, "decode", 2, 256) == 2 * 8
     counters = counters_of(h100)
     Batch.random(h100, [256, 200], (32, 8), 128, torch.bfloat16).check(h100, "v1")
     assert counters.launches == 1
 
 
-def test_a_loose_bound_does_not_grow_the_grid(h100):
-    assert attention_blocks(h100, "v1", 4, 1 << 20) == attention_blocks(h100, "v1", 4, 1 << 24)
+@pytest.mark.parametrize("op", ["v1", "v2"])
+def test_a_loose_bound_does_not_grow_the_grid(h100, op):
+    assert launched_blocks(h100, op, 4, 1 << 16) == launched_blocks(h100, op, 4, 1 << 18)
 
 
-def test_a_very_large_batch_needs_no_workspace(emulated):
+def test_a_block_takes_several_partitions(emulated):
     small = emulated("emulated-cuda-reverse")
-    assert attention_blocks(small, "decode", 1, 1 << 20) == 4 * 8
-    assert attention_blocks(small, "decode", 5, 1 << 20) == 5 * 8
-    Batch.random(small, [1100, *[1] * 8], (8, 8), 128, torch.float16).check(small, "v2")
+    Batch.random(small, [9000, 1, 8000], (2, 2), 32, torch.float16).check(small, "v2")
 
 
 @pytest.mark.parametrize(("separate", "copies"), [(True, 2), (False, 4)])

@@ -12,7 +12,17 @@ from gpu.outputs import attention_kernel, tool
 pytestmark = pytest.mark.outputs
 
 WAVE_64 = ("gfx906", "gfx908", "gfx90a", "gfx940", "gfx941", "gfx942", "gfx950")
-WAVE_32 = ("gfx1030", "gfx1100", "gfx1101", "gfx1200", "gfx1201")
+WAVE_32 = (
+    "gfx1030",
+    "gfx1100",
+    "gfx1101",
+    "gfx1102",
+    "gfx1103",
+    "gfx1150",
+    "gfx1151",
+    "gfx1200",
+    "gfx1201",
+)
 FNUZ = ("gfx940", "gfx941", "gfx942")
 ARCHS = WAVE_64 + WAVE_32
 
@@ -68,8 +78,9 @@ def test_kernels(code_objects, arch):
             assert notes["vgpr_spill_count"] == "0", symbol
             assert not re.search(r"\s(scratch|buffer)_(load|store)", code[symbol]), symbol
         if kernel := attention_kernel(symbol):
-            assert len(re.findall(r"global_load_(dwordx4|b128)", code[symbol])) >= 5
-            if kernel[1] == "E4M3":
+            load = "(dwordx2|b64)" if kernel[1] == "Bits8" else "(dwordx4|b128)"
+            assert len(re.findall(f"global_load_{load}", code[symbol])) >= 3
+            if kernel[1] == "Bits8":
                 # The float that undoes the exponent's bias: 128 for e4m3fnuz, 256 for e4m3fn.
                 fnuz, fn = (text in code[symbol] for text in ("0x43000000", "0x43800000"))
                 assert (fnuz, fn) == (arch in FNUZ, arch not in FNUZ)

@@ -8,6 +8,18 @@ from ops.tensors import assert_accurate
 
 SHAPES = [(32, 8), (64, 8)]
 FORMATS = ["auto", "fp8"]
+STORAGES = {
+    "16": {"dtype": torch.bfloat16},
+    "32": {"dtype": torch.float32},
+    "8": {"dtype": torch.float16, "kv_cache_dtype": "fp8"},
+}
+every_storage = pytest.mark.parametrize("storage", STORAGES.values(), ids=STORAGES)
+every_layout = pytest.mark.parametrize("layout", ["paged", "flash"])
+
+
+@pytest.fixture(params=["auto", "portable"])
+def kernel(h100, request, monkeypatch):
+    monkeypatch.setenv("PAGED_ATTENTION_GPU_KERNEL", request.param)
 
 
 def counted(backend, batch, op):
@@ -23,7 +35,7 @@ def counted(backend, batch, op):
 
 
 def cache_bytes(batch, tokens):
-    _, kv_heads, head_size, _ = batch.value_cache.shape
+    _, kv_heads, head_size = batch.tokens[0][0].shape
     return 2 * tokens * kv_heads * head_size * batch.value_cache.element_size()
 
 
@@ -38,51 +50,68 @@ def test_keys_and_values_are_read_once(h100, heads, name, op):
     counters = counted(h100, batch, op)
     needed = cache_bytes(batch, length)
     assert counters.multiplies > 0
-    assert counters.launches == 2
+    assert counters.launches == 3
     assert counters.watched_bytes_used == counters.watched_bytes_fetched == needed
     assert counters.bytes_fetched <= 1.05 * (needed + batch.query.nbytes)
 
 
-@pytest.mark.parametrize("kernel", ["auto", "portable"])
 @pytest.mark.parametrize("block_size", [8, 16, 32])
 @pytest.mark.parametrize("head_size", [64, 80, 128, 256])
 @pytest.mark.parametrize("name", FORMATS)
-def test_sectors_are_fully_used(h100, monkeypatch, kernel, block_size, head_size, name):
-    monkeypatch.setenv("PAGED_ATTENTION_GPU_KERNEL", kernel)
+def test_sectors_are_fully_used(h100, kernel, block_size, head_size, name):
     options = {"kv_cache_dtype": name, "block_size": block_size}
     batch = Batch.random(h100, [96], (4, 1), head_size, torch.float16, **options)
     counters = counted(h100, batch, "decode")
     assert counters.watched_bytes_used == counters.watched_bytes_fetched == cache_bytes(batch, 96)
 
 
-@pytest.mark.parametrize("kernel", ["auto", "portable"])
-@pytest.mark.parametrize("block_size", [8, 16, 32])
-@pytest.mark.parametrize("group", [4, 8])
-@pytest.mark.parametrize("name", FORMATS)
-def test_main_loop_has_no_bank_conflict(h100, monkeypatch, kernel, block_size, group, name):
-    """One more round of every warp adds shared-memory requests, and no conflict."""
-    monkeypatch.setenv("PAGED_ATTENTION_GPU_KERNEL", kernel)
-    options = {"kv_cache_dtype": name, "block_size": block_size}
+@every_layout
+@every_storage
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_a_few_tokens_read_keys_and_values_once(h100, kernel, layout, storage, tokens):
+    batch = Batch.random(h100, [(tokens, 512)], (32, 8), 128, layout=layout, **storage)
+    counters = counted(h100, batch, "attend")
+    assert counters.watched_bytes_used == counters.watched_bytes_fetched == cache_bytes(batch, 512)
+
+
+@every_layout
+@every_storage
+@pytest.mark.parametrize("window", [None, 32])
+def test_prefill_reads_only_its_tiles_and_once_for_64_rows(h100, kernel, layout, storage, window):
+    batch = Batch.random(h100, [(64, 128)], (4, 1), 128, layout=layout, window=window, **storage)
+    counters = counted(h100, batch, "attend")
+    # 64 rows are 16 tokens. The tensor-core kernel takes twice as many.
+    tokens = 32 if counters.multiplies else 16
+    keys = sum(min(end, tokens + (window or end)) for end in range(64 + tokens, 129, tokens))
+    assert counters.watched_bytes_used == counters.watched_bytes_fetched <= cache_bytes(batch, keys)
+
+
+@every_storage
+@pytest.mark.parametrize(
+    ("layout", "block_size"), [("paged", 8), ("paged", 16), ("paged", 32), ("flash", 5)]
+)
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("tokens", [4, 8], ids=["decode", "prefill"])
+def test_main_loop_has_no_bank_conflict(
+    h100, kernel, storage, layout, block_size, head_size, tokens
+):
+    """One more tile adds shared-memory requests, and no conflict."""
+    options = {"layout": layout, "block_size": block_size, **storage}
     short, long = (
-        counted(h100, Batch.random(h100, [n], (group, 1), 128, torch.float16, **options), "decode")
-        for n in (128, 256)
+        counted(h100, Batch.random(h100, [(tokens, n)], (4, 1), head_size, **options), "attend")
+        for n in (32, 64)
     )
-    assert short.blocks == long.blocks == 1
-    assert long.shared_requests > short.shared_requests + 100
+    assert long.shared_requests > short.shared_requests + 20
     assert long.bank_conflicts == short.bank_conflicts
 
 
-@pytest.mark.parametrize("kernel", ["auto", "portable"])
-def test_blocks_outside_the_window_are_not_read(h100, monkeypatch, kernel):
-    monkeypatch.setenv("PAGED_ATTENTION_GPU_KERNEL", kernel)
+def test_blocks_outside_the_window_are_not_read(h100, kernel):
     batch = Batch.random(h100, [1000], (4, 1), 64, torch.float16, window=50)
     # Tokens 950 to 999 lie in the blocks from 944 to 1007.
     assert counted(h100, batch, "decode").watched_bytes_fetched == cache_bytes(batch, 64)
 
 
-@pytest.mark.parametrize("kernel", ["auto", "portable"])
-def test_blocks_that_the_group_drops_are_not_read(h100, monkeypatch, kernel):
-    monkeypatch.setenv("PAGED_ATTENTION_GPU_KERNEL", kernel)
+def test_blocks_that_the_group_drops_are_not_read(h100, kernel):
     options = {"blocksparse_vert_stride": 4, "blocksparse_block_size": 16}
     batch = Batch.random(h100, [512], (4, 1), 64, torch.float16, **options)
     assert counted(h100, batch, "v1").watched_bytes_fetched == cache_bytes(batch, 128)

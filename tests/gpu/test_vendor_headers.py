@@ -40,7 +40,7 @@ def test_fragment_layouts_are_cutes(cutlass_include, cuda_include, tmp_path):
     source = Path(__file__).with_name("cute_layouts.cpp").read_text()
     compile_source(source, *include, f"-iquote{cuda.HERE}", "-o", tmp_path / "layouts")
     output = subprocess.check_output([tmp_path / "layouts"], text=True)
-    assert output.splitlines() == [f"{16 * 16} {16 * 8} {16 * 8}"] * 2
+    assert output.splitlines() == [f"{32 * 8}", *[f"{16 * 16} {16 * 8} {16 * 8}"] * 2]
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,26 @@ import re
 from emulator.metal import sources_header
 
 TYPES = [{"dtype": dtype, "format": cache} for dtype in range(3) for cache in range(3)]
-SHAPES = [(32, 8, 1), (80, 16, 3), (128, 32, 8), (192, 24, 5), (512, 128, 2)]
+SHAPES = [
+    (32, 8, 1),
+    (80, 16, 3),
+    (128, 32, 8),
+    (192, 24, 5),
+    (512, 128, 2),
+    (48, 0, 8),
+    (256, 0, 4),
+]
+SIZED = [
+    types | {"head_size": head_size, "block_size": block_size, "rows": rows}
+    for types, (head_size, block_size, rows) in zip(TYPES, itertools.cycle(SHAPES))
+]
 CONFIGS = {
-    "paged_attention": [
-        types | {"head_size": head_size, "block_size": block_size, "heads": heads}
-        for types, (head_size, block_size, heads) in zip(TYPES, itertools.cycle(SHAPES))
-    ],
+    "decode": SIZED,
+    "prefill": SIZED,
     "merge_splits": TYPES[::3],
+    "list_items": TYPES[::3],
+    "append_tokens": TYPES[::3],
+    "stage_words": [{}],
     "reshape_and_cache": TYPES,
     "copy_blocks": [{"unit": unit} for unit in (1, 4, 16)],
     "convert_fp8": [types for types in TYPES if types["format"]],

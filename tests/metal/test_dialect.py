@@ -48,10 +48,13 @@ def test_illegal_source_is_caught(before, body, message):
     assert re.search(message, problems(KERNEL.format(before, body)))
 
 
-@pytest.mark.parametrize(("dtype", "cache", "heads"), [(2, 0, 8), (1, 1, 4), (0, 0, 1)])
-def test_attention_unrolls_into_registers_and_wide_loads(dtype, cache, heads):
-    sizes = {"head_size": 128, "block_size": 16, "heads": heads}
-    ir = optimized_ir(configured("paged_attention", dtype=dtype, format=cache, **sizes))
+@pytest.mark.parametrize(("dtype", "cache", "rows"), [(2, 0, 8), (1, 1, 4), (0, 0, 1)])
+@pytest.mark.parametrize("block_size", [16, 0])
+def test_decode_unrolls_into_registers_and_wide_loads(dtype, cache, rows, block_size):
+    sizes = {"head_size": 128, "block_size": block_size, "rows": rows}
+    ir = optimized_ir(configured("decode", dtype=dtype, format=cache, **sizes))
     assert "alloca" not in ir
-    # Two packs of two tokens' keys, and four channels' values in both copies of that loop.
-    assert len(re.findall(r"load <4 x i32>, ptr addrspace\(1\)", ir)) >= 2 * 2 + 4 * 2
+    # Two packs of two keys, and four channels' paged values in both copies of that loop.
+    assert len(re.findall(r"load <4 x i32>, ptr addrspace\(1\)", ir)) >= 2 * 2 + 4 * 2 * bool(
+        block_size
+    )

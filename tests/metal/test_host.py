@@ -27,6 +27,7 @@ def swap_across(request, stand_in):
 
 def test_a_shader_is_compiled_once_for_all_options_and_threads(stand_in, emulated):
     compiled = stand_in.library.emulator_libraries_compiled
+    Batch.random(emulated, [5]).run(emulated, "v1")  # the shader that every call needs
     before = compiled()
     batch = Batch.random(emulated, [5], (7, 1), 4, block_size=56)  # no other test has these sizes
     threads = [threading.Thread(target=batch.run, args=(emulated, "v1")) for _ in range(4)]
@@ -39,8 +40,9 @@ def test_a_shader_is_compiled_once_for_all_options_and_threads(stand_in, emulate
     assert compiled() == before + 1
 
 
-@pytest.mark.parametrize(("length", "dispatches"), [(200, 1), (600, 2)])
-def test_only_a_split_sequence_is_merged(stand_in, emulated, length, dispatches):
+@pytest.mark.parametrize(("length", "dispatches"), [(200, 3), (600, 5)])
+def test_only_a_call_that_may_split_is_listed_and_merged(stand_in, emulated, length, dispatches):
+    """Two dispatches carry the arguments."""
     before = stand_in.library.emulator_dispatches()
     Batch.random(emulated, [length]).check(emulated, "decode")
     assert stand_in.library.emulator_dispatches() == before + dispatches
@@ -95,10 +97,11 @@ def test_device_queries(stand_in):
 def test_a_failed_compile_names_the_kernel_and_is_tried_again(
     stand_in, emulated, monkeypatch, capfd
 ):
+    Batch.random(emulated, [5]).run(emulated, "v1")
     batch = Batch.random(emulated, [5], (6, 1), 4, block_size=56)  # no other test has these sizes
     with monkeypatch.context() as patch:
         patch.setattr("emulator.metal.to_cxx", lambda source: "#error out of order\n")
-        with pytest.raises(RuntimeError, match="could not compile paged_attention"):
+        with pytest.raises(RuntimeError, match="could not compile decode"):
             batch.run(emulated, "v1")
     assert "out of order" in capfd.readouterr().err
     batch.check(emulated, "v1")

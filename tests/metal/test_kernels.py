@@ -59,3 +59,18 @@ def test_more_splits_than_lanes(metal):
 
 def test_a_long_sequence_in_a_batch_that_fills_the_gpu(metal):
     Batch.random(metal, [4500] + [2] * 255).check(metal, "decode")
+
+
+@pytest.mark.parametrize("layout", ["paged", "flash"])
+@pytest.mark.parametrize(
+    ("head_size", "block_size", "dtype", "cache"),
+    [
+        (36, 24, torch.float32, "auto"),  # half of the last matrix
+        (512, 128, torch.bfloat16, "auto"),
+        (144, 40, torch.float16, "fp8"),  # an odd number of slabs, and a word that a lane lacks
+    ],
+)
+def test_requests_of_other_sizes(metal, layout, head_size, block_size, dtype, cache):
+    options = {"block_size": block_size, "kv_cache_dtype": cache, "layout": layout, "window": 90}
+    batch = Batch.random(metal, [(23, 150), (1, 200)], (3, 1), head_size, dtype, **options)
+    batch.poison_before_windows().check(metal, "attend")

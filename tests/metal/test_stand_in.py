@@ -3,6 +3,8 @@
 from ctypes import CFUNCTYPE, byref, c_int64, c_size_t, c_uint64, c_void_p
 
 import pytest
+import torch
+from ops.backends import Backend
 
 SOURCE = """
 #include <metal_stdlib>
@@ -121,3 +123,14 @@ def test_encoding_outside_a_command_block_is_refused(shims, capfd):
 def test_wrong_source_is_refused(shims, capfd, old, new, message):
     assert shims.compile(SOURCE.replace(old, new)) is None
     assert message in capfd.readouterr().err
+
+
+def test_tensors_refuse_what_mps_refuses(stand_in):
+    backend = Backend("emulated-metal", stand_in.package, emulated=True)
+    tensor = backend.put(torch.ones(2)) + 1
+    for change in (torch.Tensor.double, lambda t: backend.put(t.cpu().to(torch.float8_e5m2))):
+        with pytest.raises(TypeError, match="MPS has no"):
+            change(tensor)
+    with pytest.raises(RuntimeError, match="cannot resize"):
+        tensor.untyped_storage().resize_(0)
+    assert tensor.cpu().double().tolist() == [2, 2]

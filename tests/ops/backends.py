@@ -7,6 +7,7 @@ from types import ModuleType
 import pytest
 import torch
 
+from ops import mps
 from ops.tensors import whole_storage
 
 ISA_VARIABLE = "PAGED_ATTENTION_CPU_ISA"
@@ -28,6 +29,18 @@ class Backend:
         """Whether bad indices are skipped rather than raised."""
         return self.emulated or self.device != "cpu"
 
+    @property
+    def metal(self):
+        return self.name == "mps" or "metal" in self.name
+
+    def has(self, dtype):
+        """Whether a tensor of this dtype can lie on the device."""
+        return not (self.metal and dtype in mps.LACKING)
+
+    def need_float8(self):
+        if not self.has(torch.float8_e5m2):
+            pytest.skip("MPS has no float8 dtypes")
+
     def size(self, usual, *, emulated):
         return emulated if self.emulated else usual
 
@@ -40,7 +53,8 @@ class Backend:
         if not isinstance(value, torch.Tensor):
             return value
         storage = whole_storage(value).to(self.device, copy=True)
-        return storage.as_strided(value.shape, value.stride(), value.storage_offset())
+        view = storage.as_strided(value.shape, value.stride(), value.storage_offset())
+        return mps.on_device(view) if self.metal and self.emulated else view
 
 
 def _emulator():

@@ -188,21 +188,12 @@ class Batch:
                 assert (buffer[seq, :, len(starts) :] == buffer.new_tensor(STALE)).all()
 
 
-class OnlyDecodes(Exception):
-    """A GPU has refused, by name, what only the CPU can do."""
-
-
 def call(backend, op, arguments):
     """Calls a function of the package on tensors that are already in place.
 
     Adds `out` as [tokens, heads, head_size] and `lse` as [tokens, heads], if it returns them.
     """
-    try:
-        result = getattr(backend.package, NAMES.get(op, op))(**arguments)
-    except RuntimeError as error:
-        if backend.gpu and " is not supported on a GPU" in str(error):
-            raise OnlyDecodes(error) from error
-        raise
+    result = getattr(backend.package, NAMES.get(op, op))(**arguments)
     if op in FLASH_OPS:
         out, lse, *_ = result if isinstance(result, tuple) else (result, None)
         assert out.is_contiguous() and out.shape == arguments["q"].shape

@@ -9,11 +9,8 @@ from ops.stores import STORES, store_case
 from ops.tensors import assert_same_bits, randn
 
 FUNCTIONS = (*OPS, *STORES, "copy_blocks", "swap_blocks", "convert_fp8")
-# Those that only the CPU serves.
 REQUEST_OPS = ("attend", *FLASH_OPS)
-every_function = pytest.mark.parametrize(
-    "op", [*FUNCTIONS, *(pytest.param(op, marks=pytest.mark.whole_requests) for op in REQUEST_OPS)]
-)
+every_function = pytest.mark.parametrize("op", [*FUNCTIONS, *REQUEST_OPS])
 
 
 def valid_arguments(backend, op, kv_cache_dtype="auto"):

@@ -16,7 +16,6 @@ from ops.tensors import (
     randn,
 )
 
-pytestmark = pytest.mark.whole_requests
 every_layout = pytest.mark.parametrize("layout", ["paged", "flash"])
 every_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 
@@ -140,9 +139,9 @@ def test_the_largest_logits_and_sinks_give_finite_results(backend, layout, dtype
 @every_dtype
 def test_a_decode_call_for_each_token_agrees(backend, layout, dtype):
     batch = Batch.random(backend, [(90, 400)], (8, 2), 64, dtype, layout=layout, window=200)
-    whole = batch.run(backend, "attend")["out"]
+    whole = batch.run(backend, "attend")["out"].cpu()
     each = {"block_tables": batch.block_tables.repeat(90, 1), "seq_lens": int32(range(311, 401))}
-    apart = batch.run(backend, "decode", **each)["out"]
+    apart = batch.run(backend, "decode", **each)["out"].cpu()
     assert (whole - apart).double().norm() <= reference.BOUNDS[dtype] * apart.double().norm()
 
 
@@ -215,6 +214,12 @@ def test_a_row_without_keys_is_zeros_beside_nan(backend, layout):
     batch.value_cache.fill_(torch.nan)
     out = batch.run(backend, "attend")["out"]
     assert not out[:2].any() and not out[4:42].any()
+
+
+def test_more_sequences_than_threads_that_list_them(backend):
+    lengths = [(1, 5), (0, 3), (2, 40), (0, 0), (1, 1)] * 60
+    lengths[7], lengths[200], lengths[299] = (1, 2100), (30, 1500), (40, 40)
+    Batch.random(backend, lengths, (1, 1), dtype=torch.float16).check(backend, "attend")
 
 
 def test_the_layout_is_stated_and_not_guessed(backend):

@@ -79,6 +79,7 @@ def test_fp8_sizes(backend, head_size, block_size):
 @pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e5m2"])
 @pytest.mark.parametrize("scales", [(0.3, 3.0), (None, None)], ids=["scaled", "none"])
 def test_a_float8_dtype_names_the_format(backend, op, name, scales):
+    backend.need_float8()
     batch = Batch.random(
         backend, [40], kv_cache_dtype=name, k_scale=scales[0] or 1, v_scale=scales[1] or 1
     )

@@ -8,7 +8,7 @@ from ops.calls import FUNCTIONS, REQUEST_OPS, every_function, tensors_in, valid_
 from ops.tensors import assert_same_bits
 
 WRITTEN = {"out", "exp_sum", "max_logits", "tmp_out", "output", "dst", "k_cache", "v_cache"}
-RETURNING = ["decode", *(pytest.param(op, marks=pytest.mark.whole_requests) for op in REQUEST_OPS)]
+RETURNING = ["decode", *REQUEST_OPS]
 
 
 def written_names(op, arguments):

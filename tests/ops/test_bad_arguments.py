@@ -7,7 +7,14 @@ import torch
 
 from ops import reference
 from ops.batches import OPS, Batch, call
-from ops.calls import FUNCTIONS, assert_refused, every_function, tensors_in, valid_arguments
+from ops.calls import (
+    FUNCTIONS,
+    REQUEST_OPS,
+    assert_refused,
+    every_function,
+    tensors_in,
+    valid_arguments,
+)
 from ops.flash_calls import FLASH_OPS
 from ops.stores import STORES
 from ops.tensors import assert_accurate, int32, padded
@@ -97,20 +104,15 @@ CASES = [
     (ATTEND, "seq_lens", lambda t: t[:1], "seq_lens must have shape"),
     (ATTEND, "seq_lens", lambda t: t * 9, r"seq_lens\[0\] is out of range"),
     (ATTEND, "seq_lens", lambda t: -t, r"seq_lens\[0\] is out of range"),
-    (ATTEND, "block_tables", lambda t: t * 99 + 99, r"block_tables\[0, 0\] is out of range"),
     (ATTEND, "window", 0, "window must be positive, a pair or None, got 0"),
     (ATTEND, "window", 2.5, "window must be an integer, got 2.5"),
     (ATTEND, "window", (3, -2), "each side of window must be at least 0, or -1 .* got -2"),
     (ATTEND, "window", (1, 2, 3), "window must be a pair"),
     (ATTEND, "max_query_len", -1, "max_query_len must not be negative"),
-    (ATTEND, "max_query_len", 7, r"cu_seqlens_q\[0\] .* at most max_query_len \(7\), got 8"),
     (ATTEND, "sinks", torch.Tensor.half, "sinks must be float32 or have the dtype of query"),
     (ATTEND, "alibi_slopes", lambda t: t.repeat(3, 1), r"alibi_slopes must .* = \[2, 4\]"),
     (ATTEND + PACKED, "cu_seqlens_q", torch.Tensor.long, "cu_seqlens_q must be int32"),
     (ATTEND + PACKED, "cu_seqlens_q", lambda t: t[:0], "cu_seqlens_q must start with 0"),
-    (ATTEND + PACKED, "cu_seqlens_q", lambda t: t.clamp(min=1), r"cu_seqlens_q\[0\] .* got 1"),
-    (ATTEND + PACKED, "cu_seqlens_q", lambda t: t % 11, r"cu_seqlens_q\[2\] .* before it .* got 5"),
-    (ATTEND + PACKED, "cu_seqlens_q", lambda t: t + t // 16, r"cu_seqlens_q\[2\] .* got 17"),
     (FLASH_OPS, "q", torch.Tensor.double, "q must be float32, float16 or bfloat16"),
     (FLASH_OPS, "q", torch.Tensor.flatten, "q must have shape"),
     (FLASH_OPS, "q", spaced, "q must be contiguous"),
@@ -127,23 +129,12 @@ CASES = [
     (["dense", *PACKED], "dropout_p", -0.5, "dropout_p must be 0"),
     (["dense"], "q", lambda t: t[:1], "k must have the batch size of q, which is 1, got 2"),
     (PACKED, "cu_seqlens_k", lambda t: t[:2], "cu_seqlens_k must have shape"),
-    (PACKED, "cu_seqlens_k", lambda t: t + 1, r"cu_seqlens_k\[0\] is out of range"),
-    (PACKED, "cu_seqlens_k", lambda t: t % 21, r"cu_seqlens_k\[2\] .* before it .* got 19"),
-    (["packed"], "cu_seqlens_k", lambda t: t + t // 20, r"cu_seqlens_k\[0\] .* max_seqlen_k"),
-    (["packed"], "cu_seqlens_k", lambda t: t + t // 40 * 2, r"cu_seqlens_k\[2\] .*\(41\), got 42"),
-    (PACKED, "max_seqlen_q", 7, r"at most max_seqlen_q \(7\), got 8"),
-    (PACKED, "max_seqlen_k", 19, r"cu_seqlens_k\[0\] .* max_seqlen_k .*\(19\), got 20"),
     (PACKED, "max_seqlen_k", 20.0, "max_seqlen_k must be an integer"),
     (TABLES, "block_table", torch.Tensor.long, "block_table must be int32"),
-    (TABLES, "block_table", lambda t: t * 0 - 1, r"block_table\[0, 0\] is out of range"),
     (CACHED, "cache_seqlens", None, "k needs cache_seqlens"),
-    (CACHED, "cache_seqlens", 2**70, r"cache_seqlens\[0\] is out of range"),
     (CACHED, "cache_seqlens", torch.Tensor.long, "cache_seqlens must be int32"),
     (CACHED, "v", None, "v must be a tensor, got None"),
     (CACHED, "k_cache", repeated, "k_cache is written, so its elements must not overlap"),
-    (["cached"], "cache_batch_idx", lambda t: t + 1, r"cache_batch_idx\[0\] is out of range"),
-    (["cached"], "cache_leftpad", lambda t: t - 1, r"cache_leftpad\[0\] is out of range"),
-    (["cached"], "cache_leftpad", lambda t: t + 22, r"cache_leftpad\[0\] is out of range"),
     (["cached table"], "cache_leftpad", int32([0, 0]), "cache_leftpad cannot be combined with"),
     (["cached table"], "cache_batch_idx", int32([0, 1]), "cache_batch_idx cannot be combined with"),
     (STORES, "key", torch.Tensor.double, "key must be float32, float16 or bfloat16"),
@@ -184,21 +175,52 @@ CASES = [
     (["convert_fp8"], "output", lambda t: t[1:], "output must have 64 elements like input, got 48"),
     (["convert_fp8"], "output", spaced, "output must be contiguous"),
 ]
+
+# Only the device knows these values, so a GPU cannot raise.
+BAD_VALUES = [
+    (ATTEND, "block_tables", lambda t: t * 99 + 99, r"block_tables\[0, 0\] is out of range"),
+    (TABLES, "block_table", lambda t: t * 0 - 1, r"block_table\[0, 0\] is out of range"),
+    (ATTEND, "max_query_len", 7, r"cu_seqlens_q\[0\] .* at most max_query_len \(7\), got 8"),
+    (ATTEND + PACKED, "cu_seqlens_q", lambda t: t.clamp(min=1), r"cu_seqlens_q\[0\] .* got 1"),
+    (ATTEND + PACKED, "cu_seqlens_q", lambda t: t % 11, r"cu_seqlens_q\[2\] .* before it .* got 5"),
+    (ATTEND + PACKED, "cu_seqlens_q", lambda t: t + t // 16, r"cu_seqlens_q\[2\] .* got 17"),
+    (PACKED, "cu_seqlens_k", lambda t: t + 1, r"cu_seqlens_k\[0\] is out of range"),
+    (PACKED, "cu_seqlens_k", lambda t: t % 21, r"cu_seqlens_k\[2\] .* before it .* got 19"),
+    (["packed"], "cu_seqlens_k", lambda t: t + t // 20, r"cu_seqlens_k\[0\] .* max_seqlen_k"),
+    (["packed"], "cu_seqlens_k", lambda t: t + t // 40 * 2, r"cu_seqlens_k\[2\] .*\(41\), got 42"),
+    (PACKED, "max_seqlen_q", 7, r"at most max_seqlen_q \(7\), got 8"),
+    (PACKED, "max_seqlen_k", 19, r"cu_seqlens_k\[0\] .* max_seqlen_k .*\(19\), got 20"),
+    (CACHED, "cache_seqlens", 2**70, r"cache_seqlens\[0\] is out of range"),
+    (["cached"], "cache_batch_idx", lambda t: t + 1, r"cache_batch_idx\[0\] is out of range"),
+    (["cached"], "cache_leftpad", lambda t: t - 1, r"cache_leftpad\[0\] is out of range"),
+    (["cached"], "cache_leftpad", lambda t: t + 22, r"cache_leftpad\[0\] is out of range"),
+]
 # fmt: on
 
 
 @every_function
 def test_bad_arguments(backend, op):
     valid = valid_arguments(backend, op)
-    if op not in FUNCTIONS:
-        call(backend, op, valid)
     for ops, name, change, message in CASES:
-        if op in ops:
+        if op in ops and (change is not torch.Tensor.double or backend.has(torch.float64)):
             bad = change(valid[name]) if callable(change) else change
             assert_refused(backend, op, valid | {name: bad}, message, placed=True)
             if op == "decode":  # without options it takes another op
                 plain = valid | {"out": None, "alibi_slopes": None, name: bad}
                 assert_refused(backend, op, plain, message, placed=True)
+
+
+@pytest.mark.parametrize("op", REQUEST_OPS)
+def test_bad_offsets_and_lengths(backend, op):
+    for ops, name, change, message in BAD_VALUES:
+        if op in ops:
+            arguments = valid_arguments(backend, op)
+            arguments[name] = change(arguments[name]) if callable(change) else change
+            if backend.gpu:
+                nans = call(backend, op, arguments)["out"].cpu().isnan().view(2, -1)
+                assert nans.any() and torch.equal(nans.any(1), nans.all(1)), message
+            else:
+                assert_refused(backend, op, arguments, message, placed=True)
 
 
 @pytest.mark.parametrize("op", FUNCTIONS)
@@ -284,7 +306,6 @@ def test_an_output_that_overlaps_an_input(backend, op):
     if backend.device == "mps":
         pytest.skip("an MPS tensor has no address to compare")
     valid = valid_arguments(backend, op)
-    call(backend, op, valid)
     inputs = (
         "block_tables",
         "seq_lens",
@@ -327,8 +348,9 @@ def test_out_may_lie_in_a_gap_of_a_cache(backend):
 @every_function
 @pytest.mark.parametrize("kept_bytes", [0, 8])
 def test_freed_storage(backend, op, kept_bytes):
+    if backend.metal:
+        pytest.skip("MPS cannot resize a storage")
     valid = valid_arguments(backend, op, "fp8")
-    call(backend, op, valid)
     for name, tensor in valid.items():
         if isinstance(tensor, torch.Tensor):
             for view in (tensor.repeat(1, *[1] * tensor.dim())[0], padded(tensor, 16)):
@@ -341,8 +363,7 @@ def test_freed_storage(backend, op, kept_bytes):
 
 @pytest.mark.parametrize("op", OPS + STORES)
 def test_a_float8_dtype_that_the_name_or_the_device_contradicts(backend, op):
-    if backend.device == "mps":
-        pytest.skip("MPS has no float8 dtypes")
+    backend.need_float8()
     valid = valid_arguments(backend, op, "fp8")
     own, foreign = (reference.fp8_type("fp8", fnuz) for fnuz in (backend.fnuz, not backend.fnuz))
     for name, dtypes, message in [

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from ops.batches import OPS, Batch
+from ops.batches import OPS, Batch, call
 from ops.calls import assert_refused
 from ops.stores import STORES, check_store, store_case
-from ops.tensors import assert_accurate, assert_same_bits, random_bits
+from ops.tensors import assert_accurate, assert_same_bits, int32, random_bits
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -31,6 +31,41 @@ def test_bad_sequence(backend, op, dtype, name, index, value):
     out = batch.run(backend, op)["out"]
     assert out[1].isnan().all()
     assert_accurate(out[::2], batch.expected()[0][::2])
+
+
+@pytest.mark.parametrize("layout", ["paged", "flash"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["32", "16"])
+@pytest.mark.parametrize("tokens", [3, 70])
+def test_bad_request(backend, layout, dtype, tokens):
+    lengths = [(2, 20), (tokens, 1100), (1, 3), (2, 9)]
+    batch = Batch.random(backend, lengths, (2, 1), dtype=dtype, layout=layout)
+    expected, good = batch.expected()[0], [0, 1, -3, -2, -1]
+    tables = [batch.block_tables.clone() for _ in range(2)]
+    tables[0][1, 0], tables[1][1, 40] = -1, len(batch.key_cache)
+    for name, value in [
+        ("seq_lens", int32([20, -1, 3, 9])),
+        ("seq_lens", int32([20, 2**31 - 1, 3, 9])),
+        *(("block_tables", table) for table in tables),
+        ("max_query_len", 2),
+    ]:
+        if not backend.gpu:
+            assert_refused(backend, "attend", batch.arguments("attend") | {name: value}, name)
+            continue
+        result = batch.run(backend, "attend", return_lse=True, **{name: value})
+        assert result["out"][2:-3].isnan().all() and result["lse"][2:-3].isnan().all()
+        assert_accurate(result["out"].cpu()[good], expected[good])
+
+
+@pytest.mark.parametrize(
+    "offsets", [[1, 2, 40, 80], [0, 80, 0, 80], [0, -5, 40, 80], [0, 40, 81, 2**31 - 1]], ids=str
+)
+def test_bad_offsets_spoil_the_whole_call(backend, offsets):
+    batch = Batch.random(backend, [(1, 90), (39, 90), (40, 90)])
+    arguments = batch.arguments("attend") | {"cu_seqlens_q": int32(offsets)}
+    if backend.gpu:
+        assert call(backend, "attend", backend.put(arguments))["out"].isnan().all()
+    else:
+        assert_refused(backend, "attend", arguments, "cu_seqlens_q")
 
 
 @pytest.mark.parametrize("op", ["v1", "v2"])

@@ -16,7 +16,6 @@ from ops.tensors import (
     randn,
 )
 
-pytestmark = pytest.mark.whole_requests
 every_form = pytest.mark.parametrize("op", FLASH_OPS)
 cached_forms = pytest.mark.parametrize("op", ["cached", "cached table"])
 
@@ -156,11 +155,24 @@ def test_an_append_past_the_capacity_stores_nothing(backend, op):
     arguments = caches | new | {"cache_seqlens": int32([0, 3])}
     if op == "cached table":
         arguments["block_table"] = int32([[1], [0]])
-    assert_refused(backend, op, arguments, r"cache_seqlens\[1\] .* capacity .*\(2\), got 3")
+    if not backend.gpu:
+        assert_refused(backend, op, arguments, r"cache_seqlens\[1\] .* capacity .*\(2\), got 3")
+        return
+    result = call(backend, op, backend.put(arguments))
+    assert result["out"].isnan().flatten(1).all(1).tolist() == [False, False, True, True]
+    for name in "kv":
+        caches[f"{name}_cache"][int(op == "cached table"), :2] = new[name][0]
+        assert_same_bits(result[f"{name}_cache"], caches[f"{name}_cache"])
 
 
 def test_a_bad_block_that_is_only_appended_to(backend):
     batch = Batch.random(backend, [(1, 40)], layout="flash", window=2)
     arguments, _ = appending(batch, "cached table", 30)
     arguments["block_table"][0, 0] = 99
-    assert_refused(backend, "cached table", arguments, r"block_table\[0, 0\] is out of range")
+    if not backend.gpu:
+        assert_refused(backend, "cached table", arguments, r"block_table\[0, 0\] is out of range")
+        return
+    result = call(backend, "cached table", backend.put(arguments))
+    assert_each_accurate(result["out"], batch.expected()[0])
+    stored = arguments["k_cache"].isnan().sum() - result["k_cache"].isnan().sum().cpu()
+    assert stored == (40 - 16) * 2 * 32

@@ -13,7 +13,6 @@ from ops.batches import Batch
 from ops.tensors import assert_each_accurate, int32
 from ops.test_known_answers import channels
 
-pytestmark = pytest.mark.whole_requests
 INF, LN = math.inf, math.log
 
 # Each sequence's new tokens and values, the options, and each token's result.

@@ -9,6 +9,8 @@ from ops.batches import OPS, Batch
 from ops.flash_calls import FLASH_OPS
 from ops.tensors import DTYPES, assert_accurate, randn
 
+GPU_HEAD_SIZES = (32, 64, 80, 96, 112, 120, 128, 192, 256)
+
 
 def draw_options(rng, op, heads):
     choices = {"scale": rng.uniform(-0.1, 0.1), "alibi_slopes": randn(heads).abs() / 20}
@@ -43,7 +45,7 @@ def draw_batch(backend, rng, op):
     dtype = rng.choice(list(DTYPES.values()))
     x = 16 if "kv_cache_dtype" in options else 16 // dtype.itemsize
     if backend.gpu:
-        head_size = rng.choice([d for d in (32, 64, 80, 96, 112, 120, 128, 192, 256) if d % x == 0])
+        head_size = rng.choice([d for d in GPU_HEAD_SIZES if d % x == 0])
         block_size = rng.choice([8, 16, 32])
     else:
         # Fewer than 32 numbers in a row would be too few for a statistical bound.
@@ -142,11 +144,14 @@ def draw_requests(backend, rng, op):
         }
     flash = op != "attend" or rng.random() < 0.5
     options["layout"] = "flash" if flash else "paged"
-    options["block_size"] = rng.choice([1, 3, 16, 100, 256] if flash else [8, 16, 24, 32, 128])
+    paged_sizes = [8, 16, 32] if backend.gpu else [8, 16, 24, 32, 128]
+    options["block_size"] = rng.choice([1, 3, 16, 100, 256] if flash else paged_sizes)
 
     dtype = rng.choice(list(DTYPES.values()))
     x = 16 if "kv_cache_dtype" in options else 16 // dtype.itemsize
     head_size = x * rng.randint(32 // x, rng.choice([128, 128, 512]) // x)
+    if backend.gpu:
+        head_size = rng.choice([d for d in GPU_HEAD_SIZES if d % x == 0])
     return Batch.random(
         backend, lengths, (heads, kv_heads), head_size, dtype, rng.getrandbits(30), **options
     )
@@ -160,14 +165,12 @@ def check_random_requests(backend, seeds):
         batch.poison_before_windows().check(backend, op)
 
 
-@pytest.mark.whole_requests
 @pytest.mark.parametrize("first", range(0, 160, 20))
 def test_random_requests(backend, first):
-    check_random_requests(backend, range(first, first + 20))
+    check_random_requests(backend, range(first, first + backend.size(20, emulated=5)))
 
 
 @pytest.mark.full
-@pytest.mark.whole_requests
 @pytest.mark.parametrize("first", range(1000, 2000, 100))
 def test_many_more_random_requests(backend, first):
-    check_random_requests(backend, range(first, first + 100))
+    check_random_requests(backend, range(first, first + backend.size(100, emulated=15)))

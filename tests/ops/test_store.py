@@ -127,6 +127,7 @@ def test_convert_takes_different_shapes_and_a_tensor_as_scale(backend):
 @every_store
 @pytest.mark.parametrize("name", FP8_NAMES[1:])
 def test_a_float8_dtype_names_the_format(backend, op, name):
+    backend.need_float8()
     arguments, expected = store_case(backend, op, [3, 70, 18], name=name)
     fp8 = reference.fp8_type(name, backend.fnuz)
     for kv_cache_dtype in ("auto", name):
@@ -144,9 +145,14 @@ def test_a_float8_dtype_names_the_format(backend, op, name):
 
 
 @every_store
-def test_stores_default_to_auto_and_a_scale_of_one(backend, op):
+def test_stores_default_to_auto(backend, op):
     arguments, expected = store_case(backend, op, [3, 70, 18])
     check_store(backend, op, dict(list(arguments.items())[:5]), expected)
+
+
+@every_store
+def test_a_float8_store_defaults_to_a_scale_of_one(backend, op):
+    backend.need_float8()
     arguments, expected = store_case(backend, op, [3], name="fp8_e5m2", scales=(1.0, 1.0))
     placed = backend.put(list(arguments.values())[:5])
     getattr(backend.package, op)(
@@ -155,7 +161,6 @@ def test_stores_default_to_auto_and_a_scale_of_one(backend, op):
     assert_same_bits(placed[3], expected[1])
 
 
-@pytest.mark.whole_requests
 @every_store
 def test_store_with_a_scale_for_each_head(backend, op):
     scales = torch.tensor([0.1, 5.0]), torch.tensor([3.0, -0.25])

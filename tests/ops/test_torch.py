@@ -18,7 +18,6 @@ from ops.calls import (
 from ops.tensors import assert_same_bits
 
 PLAIN = {"out": None, "alibi_slopes": None}
-every_gpu_function = pytest.mark.parametrize("op", FUNCTIONS)
 
 
 class Recorder(TorchDispatchMode):
@@ -39,7 +38,7 @@ class Recorder(TorchDispatchMode):
     [
         *FUNCTIONS,
         "decode_plain",
-        *(pytest.param(op, marks=pytest.mark.whole_requests) for op in REQUEST_OPS),
+        *REQUEST_OPS,
     ],
 )
 def test_opcheck(backend, op):
@@ -56,7 +55,6 @@ def test_opcheck(backend, op):
     assert set(torch.library.opcheck(*ours, **checks).values()) == {"SUCCESS"}
 
 
-@pytest.mark.whole_requests
 @pytest.mark.parametrize("op", REQUEST_OPS)
 def test_one_op_serves_all_and_copies_nothing(backend, op):
     arguments = valid_arguments(backend, op)
@@ -105,7 +103,7 @@ def cuda(backend):
     return backend
 
 
-@every_gpu_function
+@every_function
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
 def test_cuda_graph(cuda, op, kv_cache_dtype):
     expected = call(cuda, op, valid_arguments(cuda, op, kv_cache_dtype))
@@ -113,10 +111,10 @@ def test_cuda_graph(cuda, op, kv_cache_dtype):
     untouched = [tensor.clone() for tensor in tensors_in(arguments)]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        call(cuda, op, arguments)
+        result = call(cuda, op, arguments)
     assert_same_tensors(arguments, {"untouched": untouched})
     graph.replay()
-    assert_same_tensors(arguments, expected)
+    assert_same_tensors(result, expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["32", "16"])
@@ -134,7 +132,26 @@ def test_cuda_graph_follows_new_lengths(cuda, dtype):
         assert_same_bits(arguments["out"], cuda.package.decode(**arguments | {"out": None}))
 
 
-@every_gpu_function
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["32", "16"])
+def test_cuda_graph_follows_new_offsets(cuda, dtype):
+    batch = Batch.random(cuda, [(300, 5000), (1, 4000)], (8, 2), 128, dtype)
+    arguments = cuda.put(batch.arguments("attend"))
+    call(cuda, "attend", arguments)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call(cuda, "attend", arguments)
+    for offsets, lengths in [
+        ([0, 1, 301], [70, 4000]),
+        ([0, 1, 2], [5000, 1]),
+        ([0, 0, 150], [0, 150]),
+    ]:
+        arguments["cu_seqlens_q"].copy_(torch.tensor(offsets))
+        arguments["seq_lens"].copy_(torch.tensor(lengths))
+        graph.replay()
+        assert_same_bits(arguments["out"], cuda.package.attend(**arguments | {"out": None}))
+
+
+@every_function
 def test_second_stream(cuda, op):
     """The inputs exist only behind slow work on a side stream, so any other stream is too early."""
     expected = call(cuda, op, valid_arguments(cuda, op))
@@ -148,9 +165,9 @@ def test_second_stream(cuda, op):
         torch.cuda._sleep(100_000_000)
         for tensor, value in zip(late, values, strict=True):
             tensor.copy_(value)
-        call(cuda, op, arguments)
+        result = call(cuda, op, arguments)
     torch.cuda.synchronize()
-    assert_same_tensors(arguments, expected)
+    assert_same_tensors(result, expected)
 
 
 def test_second_gpu(cuda):

@@ -21,7 +21,7 @@ RULE Place place_of(Indexing p, Sequence seq, int32_t key) {
 
 // It comes from the caller's table, so it is unchecked. `read` is that of locate_sequence.
 template <typename Read>
-RULE int64_t block_of(Indexing p, Sequence seq, int32_t column, Read read) {
+CALLING_RULE int64_t block_of(Indexing p, Sequence seq, int32_t column, Read read) {
   if (p.has(Index::kBlockTables)) {
     return read(Index::kBlockTables, seq.index * p.table_stride + column);
   }

@@ -16,6 +16,14 @@
 #endif
 #endif
 
+// For a rule that calls what it is given. In a CUDA file that is a device function, which nvcc does
+// not let a rule for both sides call.
+#if defined(__CUDACC__)
+#define CALLING_RULE __attribute__((device, always_inline)) constexpr
+#else
+#define CALLING_RULE RULE
+#endif
+
 namespace paged_attention {
 
 template <typename T>

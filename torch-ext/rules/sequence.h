@@ -69,7 +69,7 @@ struct Sequence {
 // `read(index, i)` gives an int32. Each entry is read once, so that one which changes meanwhile is
 // used as it was checked.
 template <typename Read>
-RULE Sequence locate_sequence(Indexing p, int64_t index, Read read) {
+CALLING_RULE Sequence locate_sequence(Indexing p, int64_t index, Read read) {
   Sequence seq;
   seq.index = seq.origin = index;
   seq.tokens = p.max_query_len;

@@ -97,11 +97,12 @@ def reset_counters(emulator):
     return counters
 
 
-@functools.cache
-def _build(rocm):
+def build(rocm, more=None):
+    """Builds the plug-in. `more` maps further sources of a CUDA one to their flags."""
     sources = [*MACHINE, HERE / "runtime.cpp", *UTILS.glob("*.cu"), *sorted(KERNELS.rglob("*.cu"))]
     if not rocm:
-        return library.build_plugin("cuda", sources, INCLUDE, FLAGS)
+        sources += more or ()
+        return library.build_plugin("cuda", sources, INCLUDE, FLAGS, source_flags=more)
     # The emulator's intrinsics hide the vendor, so the other objects serve both builds.
     sources = [source for source in sources if "tensor_core" not in source.parts]
     differing = {source: ["-DUSE_ROCM"] for source in sources if "USE_ROCM" in source.read_text()}
@@ -111,13 +112,16 @@ def _build(rocm):
 @functools.cache
 def _plugin(model):
     """A copy for each model, since a library remembers what it learned about its device."""
-    built = _build(rocm=model.code_arch == 0)
+    built = build(rocm=model.code_arch == 0)
     return library.cached("model.so", (built.name, model), lambda to: shutil.copyfile(built, to))
 
 
 def activate(name):
-    model = MODELS[name]
-    emulator = library.select_plugin(_plugin(model), reverse=model.reverse, fnuz=model.fnuz)
+    return select(_plugin(MODELS[name]), MODELS[name])
+
+
+def select(path, model):
+    emulator = library.select_plugin(path, reverse=model.reverse, fnuz=model.fnuz)
     properties = device(emulator)
     for field, _ in Device._fields_:
         setattr(properties, field, getattr(model, field, 0))

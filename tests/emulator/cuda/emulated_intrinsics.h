@@ -45,6 +45,13 @@ T load(const void* address, int site = __builtin_LINE()) {
   return read_as<T>(emulator::read_global(address, sizeof(T), site));
 }
 
+// A lane that reads nothing is still part of its warp's request.
+template <typename T>
+T load_or_zero(const void* address, bool wanted, int site = __builtin_LINE()) {
+  const void* const memory = emulator::read_global(wanted ? address : nullptr, sizeof(T), site);
+  return wanted ? read_as<T>(memory) : T{};
+}
+
 template <typename T>
 void store(void* address, T value, int site = __builtin_LINE()) {
   std::memcpy(emulator::write_global(address, sizeof value, site), &value, sizeof value);
@@ -63,7 +70,6 @@ void store_shared(int offset, T value, int site = __builtin_LINE()) {
 inline int thread_index() { return emulator::position.thread; }
 inline uint32_t block_x() { return emulator::block_index.x; }
 inline uint32_t block_y() { return emulator::block_index.y; }
-inline uint32_t block_z() { return emulator::block_index.z; }
 inline uint32_t opaque(uint32_t value) { return value; }
 
 template <typename Argument>
@@ -74,6 +80,7 @@ const Argument& reread(const Argument& argument) {
 inline void sync_block(int site = __builtin_LINE()) { emulator::sync_threads(site); }
 inline void sync_warp(int site = __builtin_LINE()) { emulator::sync_lanes(site); }
 uint32_t ballot(bool vote, int site = __builtin_LINE());
+uint32_t shuffle(uint32_t value, int lane, int site = __builtin_LINE());
 float shuffle_xor(float value, int mask, int site = __builtin_LINE());
 
 inline uint32_t bits_of(float value) { return read_as<uint32_t>(&value); }
@@ -103,6 +110,15 @@ void multiply_add(float (&c)[4], const Chunk& a, uint32_t b0, uint32_t b1,
                   int site = __builtin_LINE()) {
   multiply_fragments(kBFloat16, c, a, {b0, b1}, site);
 }
+
+inline uint32_t alternate_bytes(uint32_t low, uint32_t high, int first) {
+  const auto two = [first](uint32_t word) {
+    return (word >> 8 * first & 0xFF) | (word >> (8 * first + 8) & 0xFF00);
+  };
+  return two(low) | two(high) << 16;
+}
+
+Chunk load_transposed(int offset, int site = __builtin_LINE());
 
 inline void copy_async(int offset, const void* source, bool wanted, int site = __builtin_LINE()) {
   emulator::start_copy(offset, source, wanted, site);

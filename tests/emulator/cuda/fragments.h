@@ -23,4 +23,9 @@ constexpr Cell c_cell(int lane, int index) {
   return {lane / 4 + 8 * (index / 2), 2 * (lane % 4) + index % 2};
 }
 
+// ldmatrix.x4.trans, whose 32 x 8 elements are a row from each lane, with 8 in a lane.
+constexpr Cell transposed_cell(int lane, int index) {
+  return {8 * (index / 2) + 2 * (lane % 4) + index % 2, lane / 4};
+}
+
 }  // namespace emulator

@@ -16,8 +16,20 @@ const float* const kHalfValues = [] {
   return values;
 }();
 
+namespace {
+std::map<const void*, Entry> entries;
+bool translated = false;
+}  // namespace
+
+// After the first call, no kernel runs from its source.
+extern "C" __attribute__((visibility("default"))) void emulator_replace_kernel(
+    const void* kernel, void (*with)(const void*)) {
+  entries[kernel] = with;
+  translated = true;
+}
+
 const Entry* register_kernel(const void* kernel, Entry entry) {
-  static std::map<const void*, Entry> entries;
+  if (translated) entry = [](const void*) { fail("this kernel has no PTX"); };
   return &entries.emplace(kernel, std::move(entry)).first->second;
 }
 
@@ -102,6 +114,32 @@ uint32_t ballot(bool vote, int site) {
   emulator::warp_collective(&votes, combine, site);
   emulator::record_convergence();
   return votes;
+}
+
+uint32_t shuffle(uint32_t value, int lane, int site) {
+  emulator::record_convergence();
+  return emulator::exchange(value, lane, site);
+}
+
+Chunk load_transposed(int offset, int site) {
+  auto held = load_shared<Chunk>(offset, site);
+  const emulator::Combine combine = [](void* const* slots, int) {
+    uint16_t rows[kLanes][8];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (!slots[lane]) emulator::fail("a matrix load lacks a lane");
+      std::memcpy(rows[lane], slots[lane], sizeof(Chunk));
+    }
+    for (int lane = 0; lane < kLanes; ++lane) {
+      uint16_t elements[8];
+      for (int i = 0; i < 8; ++i) {
+        const emulator::Cell cell = emulator::transposed_cell(lane, i);
+        elements[i] = rows[cell.row][cell.column];
+      }
+      std::memcpy(slots[lane], elements, sizeof(Chunk));
+    }
+  };
+  emulator::warp_collective(&held, combine, site);
+  return held;
 }
 
 float shuffle_xor(float value, int mask, int site) {

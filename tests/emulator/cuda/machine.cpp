@@ -11,6 +11,7 @@
 namespace emulator {
 
 Extent block_index;
+std::function<bool(Extent, const void*)> intercept_launch;
 
 namespace {
 

@@ -15,6 +15,9 @@ struct Extent {
 
 extern Extent block_index;
 
+// If set, it sees each launch first, and returns whether to leave it out.
+extern std::function<bool(Extent grid, const void* argument)> intercept_launch;
+
 void run_kernel(Extent grid, int threads, int shared_bytes, const std::function<void()>& kernel);
 
 void sync_threads(int site);

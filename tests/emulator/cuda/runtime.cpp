@@ -106,8 +106,10 @@ Error API(LaunchKernel)(const void* kernel, dim3 grid, dim3 block, void** argume
     return kInvalidValue;
   }
   const auto& entry = *static_cast<const emulator::Entry*>(kernel);
-  emulator::run_kernel({grid.x, grid.y, grid.z}, block.x, shared_bytes,
-                       [&] { entry(arguments[0]); });
+  const emulator::Extent extent{grid.x, grid.y, grid.z};
+  if (emulator::intercept_launch && emulator::intercept_launch(extent, arguments[0]))
+    return API(Success);
+  emulator::run_kernel(extent, block.x, shared_bytes, [&] { entry(arguments[0]); });
   return API(Success);
 }
 

@@ -98,9 +98,9 @@ void declare_threadgroup(void* memory, unsigned long bytes) {
   std::memset(memory, 0xff, bytes);
 }
 
-const shader_abi::Runtime runtime = {emulator::block_barrier, emulator::warp_collective,
-                                     declare_threadgroup,
-                                     [](const char* message) { emulator::fail(message); }};
+const shader_abi::Runtime runtime = {
+    emulator::block_barrier, emulator::warp_collective, declare_threadgroup,
+    [](const char* message) { emulator::fail(message); }, [] { return emulator::position.lane; }};
 
 // What is wrong with this binding for this parameter, or null.
 const char* mismatch(const shader_abi::Parameter& parameter, const Binding& binding) {
@@ -117,7 +117,17 @@ const char* mismatch(const shader_abi::Parameter& parameter, const Binding& bind
   return raw || parameter.typed_bytes == binding.element_bytes ? nullptr : "has another dtype";
 }
 
-// An absent tensor's stand-in bytes become a null pointer, so that reading them is a fault.
+// Metal's language lets a kernel assume that no other buffer reaches what it writes through one.
+bool repeats_a_written_buffer(const shader_abi::Function& function,
+                              const shader_abi::Parameter* p) {
+  return std::any_of(function.parameters, p, [&](const shader_abi::Parameter& earlier) {
+    return (earlier.writable || p->writable) &&
+           bindings[earlier.index].data == bindings[p->index].data;
+  });
+}
+
+// An absent tensor's stand-in bytes become a null pointer, so that reading them is a fault. So does
+// the second binding of a tensor that is written.
 std::array<void*, kBufferSlots> checked_buffers(const shader_abi::Function& function) {
   std::array<void*, kBufferSlots> buffers{};
   bool wanted[kBufferSlots] = {};
@@ -127,6 +137,7 @@ std::array<void*, kBufferSlots> checked_buffers(const shader_abi::Function& func
       throw std::runtime_error(std::string(function.name) + ": " + p->name + " " + problem);
     }
     buffers[p->index] = p->pointer ? binding.data : &binding.bytes;
+    if (p->pointer && repeats_a_written_buffer(function, p)) buffers[p->index] = nullptr;
     wanted[p->index] = true;
   }
   for (unsigned i = 0; i < kBufferSlots; ++i) {

@@ -15,6 +15,7 @@ POSITIONS = {
 }
 
 _KERNEL = re.compile(r"^kernel void (\w+)\((.*?)\) \{", re.MULTILINE | re.DOTALL)
+_BUFFER_LIST = re.compile(r"^#define (\w+_BUFFERS) ((?:.*\\\n)*.*)", re.MULTILINE)
 _PARAMETER = re.compile(r"\s*(.+?)\s*(\w+)\s+\[\[(\w+)(?:\((\d+)\))?\]\]\s*", re.DOTALL)
 _THREADGROUP_VARIABLE = re.compile(r"^( *)threadgroup (\w+ (\w+)(?:\[.*\])?;)", re.MULTILINE)
 
@@ -35,6 +36,8 @@ def kernels(source):
     """Returns the parameters of each kernel, by its name."""
     found = {}
     for name, text in _KERNEL.findall(source):
+        for macro, listed in reversed(_BUFFER_LIST.findall(source)):
+            text = text.replace(macro, listed.replace("\\\n", " "))
         parameters = found[name] = [_parameter(name, part) for part in text.split(",")]
         slots = [parameter.index for parameter in parameters if parameter.attribute == "buffer"]
         if len(set(slots)) != len(slots):

@@ -36,6 +36,7 @@ struct Runtime {
   void (*collective)(void* slot, void (*combine)(void* const* slots, int lanes), int line);
   void (*declare_threadgroup)(void* memory, unsigned long bytes);
   void (*fail)(const char* message);
+  int (*lane)();
 };
 
 // A shader library exports this as `shader_functions`.

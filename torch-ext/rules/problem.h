@@ -1,0 +1,26 @@
+// An attention call as a GPU kernel gets it: AttentionParams without its pointers.
+#pragma once
+
+#include "rules/address.h"
+#include "rules/rows.h"
+
+namespace paged_attention {
+
+struct Problem {
+  Indexing indexing;
+  RowStrides query, out, lse;
+  Addresses keys, values;
+  int64_t slopes_stride;
+  Window window;
+  Sparsity sparsity;
+  uint32_t num_seqs;
+  uint32_t num_blocks;  // at most 2^31, so that a negative entry is out of range too
+  int32_t kv_heads, group, head_size;
+  float scale, softcap;
+
+  RULE int32_t num_heads() const { return kv_heads * group; }
+  RULE bool is_paged() const { return indexing.form == KvForm::kPaged; }
+  RULE bool is_sparse() const { return sparsity.vert_stride > 1; }
+};
+
+}  // namespace paged_attention
