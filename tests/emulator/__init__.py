@@ -3,9 +3,9 @@
 import platform
 import sys
 
-from . import cuda, metal
+from . import cuda, metal, translated
 
-_FAMILIES = (cuda, metal)
+_FAMILIES = (cuda, metal, translated)
 # The fibers' context switch is x86-64 assembly.
 _SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
 
