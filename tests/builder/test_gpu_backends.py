@@ -99,11 +99,20 @@ def test_rocm_is_the_same_in_any_folder(tmp_path, capfd):
     assert "skips gfx1999" in capfd.readouterr().err
     second = build(gpu_project(tmp_path / "b b", "rocm", keys), "-j2", backend="rocm")
     assert contents(first.root) == contents(second.root)
-    assert first.variants == ["torch-stable-abi210-rocm70-x86_64-linux"]
+    assert sorted(first.variants) == [
+        f"torch-stable-abi210-rocm{v}-x86_64-linux" for v in (100, 70)
+    ]
     assert first.metadata["backend"]["archs"] == ["gfx90a", "gfx1100"]
     bundled = re.findall(rb"hipv4-amdgcn-amd-amdhsa--(gfx\d+a?)", first.library.read_bytes())
     assert sorted(bundled) == [b"gfx1100", b"gfx90a"]
     assert "libamdhip64.so.7" in needed(first)
+
+
+@needs_hip
+def test_rocm_builds_any_arch_that_is_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx942;gfx900;gfx1151")
+    output = build(gpu_project(tmp_path, "rocm", 'rocm-archs = ["gfx942"]'), backend="rocm")
+    assert output.metadata["backend"]["archs"] == ["gfx900", "gfx942", "gfx1151"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="CUDA and ROCm are for Linux")
@@ -116,7 +125,8 @@ def test_rocm_is_the_same_in_any_folder(tmp_path, capfd):
         pytest.param("cuda", "", "8.0a", 1, "cannot build for 8.0a", marks=needs_nvcc),
         pytest.param("cuda", 'cuda-minver = "99"', "", 1, "CUDA 99 or newer", marks=needs_nvcc),
         pytest.param("cuda", 'cuda-capabilities = ["3.5"]', "", 1, "none of", marks=needs_nvcc),
-        pytest.param("rocm", 'rocm-archs = ["gfx942"]', "gfx908", 1, "gfx942", marks=needs_hip),
+        pytest.param("rocm", "", "gfx1999", 1, "cannot build for gfx1999", marks=needs_hip),
+        pytest.param("cuda", 'cuda-capabilities = ["9.0"]', "8.0", 1, "are 9.0", marks=needs_nvcc),
     ],
 )
 def test_an_arch_that_cannot_be_built(tmp_path, capfd, gpu, keys, archs, code, message):

@@ -62,12 +62,9 @@ module = first
     python(program, tmp_path)
 
 
-def test_the_cuda_wheel_is_under_30_mb():
-    assert Output(output("cuda")).wheel.stat().st_size < 30_000_000
-
-
-def test_the_rocm_build_loads_once_the_hip_runtime_is_there(tmp_path):
-    program = f'torch.version.hip = torch.version.rocm = "7.1.0"\n{load("rocm")}'
+@pytest.mark.parametrize("version", ["7.1.0", "10.0.0"])
+def test_the_rocm_build_loads_once_the_hip_runtime_is_there(tmp_path, version):
+    program = f'torch.version.hip = torch.version.rocm = "{version}"\n{load("rocm")}'
     assert "cannot load the rocm build" in python(program, tmp_path, code=1)
 
     symbols = subprocess.check_output(

@@ -15,7 +15,7 @@ from attnix.build.table import Version, dotted
 from attnix.build.tools import ask, first_program, words_of
 from attnix.errors import AttnixError
 
-DEFAULT_ARCHS = ("7.5", "8.0", "8.6", "8.9", "9.0", "10.0", "12.0+PTX")
+DEFAULT_ARCHS = ("7.5", "8.0", "8.6", "8.9", "9.0+PTX", "10.0", "12.0")
 # The oldest toolkit of each major version that torch 2.10 and later are built with.
 _VARIANT_TOOLKITS = ((12, 6), (13, 0))
 _ARCH = re.compile(r"([1-9][0-9]?)\.([0-9])([af]?)(\+PTX)?")

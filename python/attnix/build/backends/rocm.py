@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from attnix.build.backends.base import Backend, Context, Keys, Stub, Words
 from attnix.build.compiler import describe_compiler
 from attnix.build.project import Section
 from attnix.build.sources import digest
+from attnix.build.table import Version
 from attnix.build.tools import ask, find_command
 from attnix.errors import AttnixError
 
 DEFAULT_ARCHS = (
     *("gfx906", "gfx908", "gfx90a", "gfx942", "gfx950"),
-    *("gfx1030", "gfx1100", "gfx1101", "gfx1200", "gfx1201"),
+    *("gfx1030", "gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151"),
+    *("gfx1200", "gfx1201"),
 )
-_ROCM = (7, 0)
+# ROCm 10 follows 7, and its runtime is still HIP 7. So one library on the stable ABI serves both.
+_HIP_MAJOR = 7
+_VARIANT_TOOLKITS = ((7, 0), (10, 0))
 _ARCH = r"gfx[0-9]{1,2}[0-9][0-9a-f]"
 
 
@@ -46,9 +51,11 @@ class Rocm(Backend):
         built = {arch for archs in self._archs.values() for arch in archs}
         self.archs = tuple(sorted(built, key=lambda arch: (len(arch), arch)))
 
-        stable = context.project.stable_abi
-        major, minor = _ROCM if stable else context.torch.toolkits.get("rocm", _ROCM)
-        self.labels = (f"rocm{major}{minor}",)
+        toolkits: Sequence[Version] = _VARIANT_TOOLKITS
+        if not context.project.stable_abi:
+            toolkits = [context.torch.toolkits.get("rocm", toolkits[0])]
+        self.labels = tuple(f"rocm{major}{minor}" for major, minor in toolkits)
+        major = _HIP_MAJOR if toolkits[0][0] == 10 else toolkits[0][0]
         self.defines = ("-DUSE_ROCM", "-DENABLE_FP8")
         self.stubs = (Stub(f"libamdhip64.so.{major}"), *self.torch_gpu_stubs("hip"))
         self.libraries = ("-ldl",)
@@ -56,6 +63,11 @@ class Rocm(Backend):
     @staticmethod
     def is_arch(arch: str) -> bool:
         return re.fullmatch(_ARCH, arch) is not None
+
+    @staticmethod
+    def arch_for(wanted: str, listed: Sequence[str]) -> str | None:
+        # ROCm's images ask for every arch that they support, so a list is only a default.
+        return wanted
 
     def compile(self, section: Section, source: str, host_flags: Words) -> tuple[Words, Words]:
         # The host compiler links the result, so clang takes its C and C++ headers. Only the
