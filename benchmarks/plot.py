@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import matplotlib
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from attnix.files import write_text
 
 OURS = "#0b6bcb"
-PEERS = ("#e08a1e", "#6b7280", "#9ca3af", "#d1d5db")
+PEERS = ("#e08a1e", "#6b7280", "#9ca3af", "#d1d5db", "#7c3aed", "#059669", "#be123c")
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,23 @@ class Chart:
 
 
 def draw_charts(charts: Sequence[Chart], title: str) -> Figure:
-    """Draw charts with the same contestants one above another, under one legend."""
+    """Draw charts one above another, under one legend."""
     figure = Figure(figsize=(10, 1 + 3 * len(charts)), layout="constrained")
     figure.suptitle(title)
+    cases = (case for chart in charts for case in chart.speeds.values())
+    everyone = list(dict.fromkeys(name for case in cases for name in case))
+    legend: dict[str, Artist] = {}
     for axes, chart in zip(figure.subplots(len(charts), squeeze=False)[:, 0], charts, strict=True):
-        _draw(axes, chart)
-    handles, labels = figure.axes[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
+        _draw(axes, chart, everyone)
+        handles, labels = axes.get_legend_handles_labels()
+        legend |= dict(zip(labels, handles, strict=True))
+    figure.legend(
+        legend.values(), legend, loc="outside lower center", ncols=len(legend), frameon=False
+    )
     return figure
 
 
-def _draw(axes: Axes, chart: Chart) -> None:
+def _draw(axes: Axes, chart: Chart, everyone: Sequence[str]) -> None:
     speeds, limits = chart.speeds, chart.limits
     names = list(dict.fromkeys(name for case in speeds.values() for name in case))
     width = 0.8 / len(names)
@@ -52,7 +59,7 @@ def _draw(axes: Axes, chart: Chart) -> None:
             [case[name] for case in cases.values()],
             width,
             label=name,
-            color=PEERS[(i - 1) % len(PEERS)] if i else OURS,
+            color=PEERS[(everyone.index(name) - 1) % len(PEERS)] if i else OURS,
         )
         if i == 0:
             ratios = [_ratio(case, name) for case in cases.values()]

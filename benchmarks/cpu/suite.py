@@ -18,7 +18,7 @@ from benchmarks.cpu.attention import Case, against_each_other, against_peers
 from benchmarks.cpu.cache_ops import race_cache_ops
 from benchmarks.cpu.limits import Probe
 from benchmarks.report import cpu_name, progress
-from benchmarks.shapes import LARGE, OTHERS, PREFILL, RAGGED, SMALL, SPECULATIVE, Shape
+from benchmarks.shapes import LARGE, MIXED, OTHERS, PREFILL, RAGGED, SMALL, SPECULATIVE, Shape
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 PEER_CASES = {
@@ -50,7 +50,7 @@ REQUESTS = {
     "mixed": [
         Case(PREFILL[0]),
         Case(Shape(32, 8, 128, ((63, 2048),))),
-        Case(Shape(32, 8, 128, ((1, 2048), (63, 2048)), new=(2048, 1))),
+        Case(MIXED),
     ],
     "window": [Case(Shape(32, 8, 128, ((1, n),), window=256, new=(n,))) for n in (2048, 20480)],
     "long": [Case(Shape(2, 1, 128, ((1, 32768),), new=(32768,)))],

@@ -59,7 +59,10 @@ def measure(options: argparse.Namespace, path: Path) -> dict[str, Any]:
             suite["kernel edges"] = run_suite("cuda", "tests/gpu/test_kernel_edges.py", {})
         if card.has_tensor_cores:
             portable = {"PAGED_ATTENTION_GPU_KERNEL": "portable"}
-            suite["portable kernel"] = run_suite("cuda", "tests/ops/test_attention.py", portable)
+            for tests in ("attention", "attend"):
+                suite[f"portable {tests}"] = run_suite(
+                    "cuda", f"tests/ops/test_{tests}.py", portable
+                )
         save_results(path, "gpu", results)
 
     for case in races.REHEARSAL if options.rehearse else races.CASES:

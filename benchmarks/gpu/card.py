@@ -17,7 +17,8 @@ from benchmarks.report import cpu_name
 # Several times any card's last cache: 50 MB on an H100, 256 MB on an MI300X.
 ROTATION_BYTES = 2**30
 CALLS_PER_TURN = 16
-HEAD_START_CYCLES = 10_000_000
+# Cycles to wait for each second that queueing the calls takes: no card's clock is this fast.
+HEAD_START_RATE = 4e9
 
 
 @dataclass(frozen=True)
@@ -71,26 +72,39 @@ class Card:
 
         def turn(calls: Sequence[Contestant]) -> Contestant:
             cycles = [*calls] * math.ceil(CALLS_PER_TURN / len(calls))
+            self._queue(cycles)  # the first call may compile
+            queueing = self._queue(cycles)
 
             def run() -> None:
                 nonlocal elapsed
-                elapsed += self._time(cycles) / len(cycles)
+                elapsed += self._time(cycles, queueing) / len(cycles)
 
             return run
 
         turns = {name: turn(calls) for name, calls in rotations.items()}
         return race(turns, rounds=self.rounds, budget=0.05, clock=lambda: elapsed)
 
-    def _time(self, calls: Sequence[Contestant]) -> float:
-        if self.device == "cpu":
+    def _synchronize(self) -> None:
+        if self.device != "cpu":
+            getattr(torch, self.device).synchronize()
+
+    def _queue(self, calls: Sequence[Contestant]) -> float:
+        """Seconds that the host spends on the calls, from an idle device."""
+        self._synchronize()
+        began = time.perf_counter()
+        for call in calls:
+            call()
+        return time.perf_counter() - began
+
+    def _time(self, calls: Sequence[Contestant], queueing: float) -> float:
+        if self.device != "cuda":  # an MPS event hangs if it is waited for twice
+            queued = self._queue(calls)
             began = time.perf_counter()
-            for call in calls:
-                call()
-            return time.perf_counter() - began
+            self._synchronize()
+            return queued + time.perf_counter() - began
         start, end = (getattr(torch, self.device).Event(enable_timing=True) for _ in range(2))
-        if self.device == "cuda":
-            # The host queues the calls during this wait, so its overhead is not timed.
-            torch.cuda._sleep(HEAD_START_CYCLES)  # type: ignore[no-untyped-call]
+        # The host queues the calls during this wait, so its overhead is not timed.
+        torch.cuda._sleep(int(queueing * HEAD_START_RATE))  # type: ignore[no-untyped-call]
         start.record()
         for call in calls:
             call()

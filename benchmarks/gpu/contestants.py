@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
 
 import paged_attention
 from benchmarks.cpu import sdpa
@@ -17,7 +19,7 @@ from benchmarks.cpu.problem import Attention, Problem, shuffled_tables
 
 Entrant = Callable[[Problem], dict[str, Attention]]
 
-OURS = "paged_attention"
+OURS, OURS_FLASH = "paged_attention", "paged_attention, flash layout"
 BLOCK_SIZE = 16
 FLASH_ATTN_BLOCK_SIZE = 256  # the smallest that it takes
 HUB_KERNEL = "kernels-community/paged-attention"
@@ -52,47 +54,121 @@ def _token_major(problem: Problem, block_size: int) -> tuple[Tensor, Tensor, Ten
     return keys, values, tables, seq_lens
 
 
+def _window(problem: Problem) -> tuple[int, int]:
+    return (problem.shape.window - 1, 0) if problem.shape.window else (-1, -1)
+
+
 def ours(problem: Problem) -> dict[str, Attention]:
-    options: dict[str, Any] = {
-        "window": problem.shape.window,
-        "kv_cache_dtype": problem.cache_format,
+    shape, query = problem.shape, problem.query
+    options: dict[str, Any] = {"window": shape.window, "kv_cache_dtype": problem.cache_format}
+    function: Any = paged_attention.attend if shape.new else paged_attention.decode
+    if shape.new:
+        options |= {
+            "cu_seqlens_q": problem.offsets.to(query.device),
+            "max_query_len": max(shape.new),
+        }
+    calls: dict[str, Attention] = {
+        OURS: functools.partial(function, query, *_paged(problem), **options)
     }
-    query, inputs = problem.query, _paged(problem)
-    return {OURS: lambda: paged_attention.decode(query, *inputs, **options)}
+    if problem.cache_format == "auto":
+        inputs = _token_major(problem, BLOCK_SIZE)
+        calls[OURS_FLASH] = functools.partial(function, query, *inputs, layout="flash", **options)
+    return calls
+
+
+def torch_sdpa(problem: Problem) -> dict[str, Attention]:
+    """On contiguous tensors, with one call for each part of the batch."""
+    if not problem.shape.new:
+        return sdpa.contiguous(problem)
+    parts = problem.shape.parts
+    queries = torch.split(problem.query, [count * new for count, new, _ in parts])
+    sizes = [count * length for count, _, length in parts]
+    calls = []
+    for (count, new, length), *tensors in zip(
+        parts,
+        queries,
+        torch.split(problem.keys, sizes),
+        torch.split(problem.values, sizes),
+        strict=True,
+    ):
+        query, keys, values = (torch.unflatten(x, 0, (count, -1)).transpose(1, 2) for x in tensors)
+        mask = causal_lower_right(new, length) if 1 < new < length else None
+        calls.append(
+            functools.partial(
+                scaled_dot_product_attention,
+                query,
+                keys,
+                values,
+                mask,
+                is_causal=new == length,
+                enable_gqa=True,
+            )
+        )
+
+    def run() -> Tensor:
+        results = [call().transpose(1, 2).flatten(0, 1) for call in calls]
+        return results[0] if len(results) == 1 else torch.cat(results)
+
+    return {"SDPA": run}
+
+
+def _flash_attention(module: str, table_name: str, block_size: int, problem: Problem) -> Attention:
+    """Decodes over a paged cache. Prompts get K and V without pages, which is its best case."""
+    package, shape, query = importlib.import_module(module), problem.shape, problem.query
+    options: dict[str, Any] = {"causal": True, "window_size": _window(problem)}
+    if shape.new:
+        key_offsets = torch.nn.functional.pad(problem.seq_lens.cumsum(0), (1, 0)).int()
+        inputs = (
+            *(query, problem.keys, problem.values),
+            *(offsets.to(query.device) for offsets in (problem.offsets, key_offsets)),
+            *(max(shape.new), max(shape.lengths)),
+        )
+        return functools.partial(package.flash_attn_varlen_func, *inputs, **options)
+    keys, values, tables, seq_lens = _token_major(problem, block_size)
+    options |= {"cache_seqlens": seq_lens, table_name: tables}
+    return functools.partial(
+        package.flash_attn_with_kvcache, query[:, None], keys, values, **options
+    )
 
 
 def flash_attn(problem: Problem) -> dict[str, Attention]:
-    attend = importlib.import_module("flash_attn").flash_attn_with_kvcache
-    keys, values, tables, seq_lens = _token_major(problem, FLASH_ATTN_BLOCK_SIZE)
-    query, window = problem.query[:, None], problem.shape.window
-    options = {
-        "cache_seqlens": seq_lens,
-        "block_table": tables,
-        "window_size": (window - 1, 0) if window else (-1, -1),
+    return {
+        "flash-attn": _flash_attention("flash_attn", "block_table", FLASH_ATTN_BLOCK_SIZE, problem)
     }
-    return {"flash-attn": lambda: attend(query, keys, values, **options)[:, 0]}
+
+
+def flash_attn_3(problem: Problem) -> dict[str, Attention]:
+    call = _flash_attention("flash_attn_interface", "page_table", FLASH_ATTN_BLOCK_SIZE, problem)
+    # Its betas return the lse too.
+    return {"flash-attn 3": lambda: out[0] if isinstance(out := call(), tuple) else out}
 
 
 def flashinfer(problem: Problem) -> dict[str, Attention]:
-    wrapper_class = importlib.import_module("flashinfer").BatchDecodeWithPagedKVCacheWrapper
-    shape, query = problem.shape, problem.query
+    package, shape, query = importlib.import_module("flashinfer"), problem.shape, problem.query
     keys, values, tables, seq_lens = _token_major(problem, BLOCK_SIZE)
     counts = (seq_lens + BLOCK_SIZE - 1) // BLOCK_SIZE
     used = torch.arange(tables.shape[1], device=tables.device) < counts[:, None]
-    # Its planning stays outside the timing, although ours is inside.
-    wrapper = wrapper_class(query.new_zeros(2**27, dtype=torch.uint8), "NHD", use_tensor_cores=True)
-    wrapper.plan(
+    pages = (
         torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int(),
         tables[used],
         (seq_lens - 1) % BLOCK_SIZE + 1,
-        shape.heads,
-        shape.kv_heads,
-        shape.head_size,
-        BLOCK_SIZE,
-        window_left=shape.window - 1 if shape.window else -1,
-        q_data_type=query.dtype,
-        kv_data_type=query.dtype,
+        *(shape.heads, shape.kv_heads, shape.head_size, BLOCK_SIZE),
     )
+    options = {
+        "window_left": _window(problem)[0],
+        "q_data_type": query.dtype,
+        "kv_data_type": query.dtype,
+    }
+    workspace = query.new_zeros(2**27, dtype=torch.uint8)
+    # Its planning stays outside the timing, although ours is inside.
+    if shape.new:
+        wrapper = package.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD")
+        wrapper.plan(problem.offsets.to(query.device), *pages, causal=True, **options)
+    else:
+        wrapper = package.BatchDecodeWithPagedKVCacheWrapper(
+            workspace, "NHD", use_tensor_cores=True
+        )
+        wrapper.plan(*pages, **options)
     return {"FlashInfer": lambda: wrapper.run(query, (keys, values))}
 
 
@@ -107,6 +183,8 @@ def _hub_kernel() -> Any:
 
 def hub(problem: Problem) -> dict[str, Attention]:
     kernel, shape, query = _hub_kernel(), problem.shape, problem.query
+    if shape.new:
+        raise RuntimeError("it only decodes")
     if shape.window:
         raise RuntimeError("it has no sliding window")
     keys, values, tables, seq_lens = _paged(problem)
@@ -126,8 +204,9 @@ def hub(problem: Problem) -> dict[str, Attention]:
 
 
 PEERS: dict[str, Entrant] = {
-    "SDPA": sdpa.contiguous,
+    "SDPA": torch_sdpa,
     "FlashInfer": flashinfer,
     "flash-attn": flash_attn,
+    "flash-attn 3": flash_attn_3,
     "Hub kernel": hub,
 }

@@ -8,7 +8,17 @@ from typing import Any
 from benchmarks.report import milliseconds, table
 
 Results = dict[str, Any]
-HEADER = ("Shape", "Fastest peer", "Its ms", "Our ms", "Ratio", "GB/s", "Of bandwidth")
+HEADER = (
+    "Shape",
+    "Fastest peer",
+    "Its ms",
+    "Our ms",
+    "Flash ms",
+    "Ratio",
+    "GB/s",
+    "Of bandwidth",
+    "TFLOP/s",
+)
 
 
 def _cells(row: Results) -> list[str]:
@@ -19,7 +29,10 @@ def _cells(row: Results) -> list[str]:
         peer = [name, milliseconds(seconds), f"{seconds / row['seconds']:.2f}"]
     speed = row["bytes"] / row["seconds"]
     ours = [f"{speed / 1e9:.0f}", f"{speed / row['bandwidth']:.0%}"]
-    return [row["case"], *peer[:2], milliseconds(row["seconds"]), peer[2], *ours]
+    # Results of the first release have neither.
+    flash = milliseconds(row["flash_seconds"]) if row.get("flash_seconds") else ""
+    ours.append(f"{row['flops'] / row['seconds'] / 1e12:.1f}" if "flops" in row else "")
+    return [row["case"], *peer[:2], milliseconds(row["seconds"]), flash, peer[2], *ours]
 
 
 def _title(results: Results) -> str:
@@ -45,14 +58,21 @@ def markdown(results: Results) -> str:
 def save_plot(results: Results, path: Path) -> None:
     from benchmarks import plot  # matplotlib is needed for nothing else
 
-    speeds, limits = {}, {}
-    for row in results["races"]:
-        label = row["case"].replace(", ", "\n").replace(" + ", " +\n")
-        times = {"paged_attention": row["seconds"], **row["peers"]}
-        speeds[label] = {name: row["bytes"] / seconds / 1e9 for name, seconds in times.items()}
-        limits[label] = row["bandwidth"] / 1e9
-    if speeds:
-        chart = plot.Chart(speeds, "Decode", "GB/s of K and V", limits)
-        figure = plot.draw_charts([chart], _title(results))
-        figure.set_figwidth(max(10, 1.3 * len(speeds)))
+    charts = []
+    for title, counted, unit in (
+        ("Prefill", "flops", "GFLOP/s"),
+        ("Decode", "bytes", "GB/s of K and V"),
+    ):
+        speeds, limits = {}, {}
+        for row in results["races"]:
+            if row.get("prefill", False) == (title == "Prefill"):
+                label = row["case"].replace(", ", "\n").replace(" + ", " +\n")
+                times = {"paged_attention": row["seconds"], **row["peers"]}
+                speeds[label] = {name: row[counted] / time / 1e9 for name, time in times.items()}
+                limits[label] = row["bandwidth"] / 1e9
+        if speeds:
+            charts.append(plot.Chart(speeds, title, unit, limits if counted == "bytes" else None))
+    if charts:
+        figure = plot.draw_charts(charts, _title(results))
+        figure.set_figwidth(max(10, 1.5 * max(len(chart.speeds) for chart in charts)))
         plot.save_svg(figure, path)

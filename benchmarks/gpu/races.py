@@ -12,9 +12,9 @@ from torch import Tensor
 from attnix.errors import AttnixError
 from benchmarks.cpu.problem import Attention, Problem
 from benchmarks.gpu.card import Card
-from benchmarks.gpu.contestants import OURS, PEERS, Entrant, ours
+from benchmarks.gpu.contestants import OURS, OURS_FLASH, PEERS, Entrant, ours
 from benchmarks.race import Contestant
-from benchmarks.shapes import LARGE, OTHERS, Shape
+from benchmarks.shapes import LARGE, MIXED, OTHERS, PREFILL, SPECULATIVE, Shape
 
 # Peers promise no accuracy bound, so their check only shows that they were called rightly.
 PEER_TOLERANCE = 10
@@ -31,11 +31,18 @@ class Case:
 
 
 SERVING = Shape(32, 8, 128, ((64, 4096),))
-CASES = (*map(Case, (SERVING, *LARGE, *OTHERS)), Case(SERVING, "fp8_e4m3"))
+RAGGED = Shape(32, 8, 128, ((511, 512), (1, 131072)))
+LONG_PROMPT = Shape(32, 8, 128, ((1, 8192),), new=(8192,))
+# One of each kind comes first, in case time runs out.
+CASES = (
+    *map(Case, (SERVING, LONG_PROMPT, MIXED, RAGGED, SPECULATIVE, *PREFILL, *LARGE, *OTHERS)),
+    Case(SERVING, "fp8_e4m3"),
+)
 REHEARSAL = (
     Case(Shape(4, 2, 32, ((2, 40), (1, 300)))),
     Case(Shape(4, 2, 32, ((2, 300),), window=200)),
     Case(Shape(4, 2, 32, ((2, 600),)), "fp8_e4m3"),
+    Case(Shape(4, 2, 32, ((2, 70), (1, 90), (3, 50)), new=(70, 20, 1))),
 )
 
 
@@ -86,19 +93,26 @@ def run(case: Case, card: Card) -> dict[str, Any]:
     problem = Problem.random(case.shape, card.dtype, case.cache_format)
     native = case.cache_format == "auto"
     size = case.shape.cache_elements * (card.dtype.itemsize if native else 1)
+    touched = size + 2 * problem.query.nbytes * bool(case.shape.new)
     error_of, probes = problem.checker(), _bandwidth_probes(card)
-    mine = _enter(ours, problem, card, size)
-    if not (error := error_of(mine[OURS][0]().cpu())) <= 1:
-        raise AttnixError(f"our kernel is wrong on {case.name}: {error:.3g} times the error bound")
-    peers, absent = _enter_peers(problem, card, size, error_of) if native else ({}, {})
+    mine = _enter(ours, problem, card, touched)
+    for calls in mine.values():
+        if not (error := error_of(calls[0]().cpu())) <= 1:
+            raise AttnixError(
+                f"our kernel is wrong on {case.name}: {error:.3g} times the error bound"
+            )
+    peers, absent = _enter_peers(problem, card, touched, error_of) if native else ({}, {})
 
     seconds = card.race({**mine, **peers, **probes})
     return {
         "case": case.name,
         "bytes": size,
-        "copies": card.copies(size),
+        "flops": case.shape.flops,
+        "prefill": max(case.shape.new_tokens) > 4,
+        "copies": card.copies(touched),
         "bandwidth": card.rotation_bytes / min(seconds[name] for name in probes),
         "seconds": seconds[OURS],
+        "flash_seconds": seconds.get(OURS_FLASH),
         "peers": {name: seconds[name] for name in peers},
         "absent": absent,
     }

@@ -12,7 +12,7 @@ import torch
 
 import paged_attention
 from attnix.errors import AttnixError
-from benchmarks.gpu import ROOT, contestants, races
+from benchmarks.gpu import ROOT, card, contestants, races
 from benchmarks.gpu import __main__ as command
 from benchmarks.gpu.card import Card
 
@@ -27,15 +27,21 @@ def attend(query, caches, blocks, length, window_left):
     return sdpa(query[:, None], keys, values, enable_gqa=True)[:, 0]
 
 
-def flash_attn_with_kvcache(q, k_cache, v_cache, *, cache_seqlens, block_table, window_size):
+def flash_attn_with_kvcache(
+    q, k_cache, v_cache, *, cache_seqlens, block_table, causal, window_size
+):
     assert k_cache.shape[1] % 256 == 0
     rows = zip(q[:, 0], block_table, cache_seqlens, strict=True)
     results = [attend(q, (k_cache, v_cache), *row, window_size[0]) for q, *row in rows]
     return torch.stack(results)[:, None]
 
 
+def hopper_with_kvcache(*tensors, page_table, **options):
+    return flash_attn_with_kvcache(*tensors, block_table=page_table, **options)
+
+
 class FlashInferWrapper:
-    def __init__(self, workspace, kv_layout, use_tensor_cores):
+    def __init__(self, workspace, kv_layout, use_tensor_cores=True):
         assert kv_layout == "NHD"
 
     def plan(self, indptr, indices, last_page_len, heads, kv_heads, size, page_size, **options):
@@ -49,15 +55,34 @@ class FlashInferWrapper:
         return torch.stack([attend(q, caches, *row, self.window_left) for q, *row in rows])
 
 
+class FlashInferPrefillWrapper(FlashInferWrapper):
+    def plan(self, qo_indptr, *pages, causal, **options):
+        assert causal
+        super().plan(*pages, **options)
+        rows = list(zip(self.blocks, self.lengths, qo_indptr.diff().tolist(), strict=True))
+        self.blocks = [blocks for blocks, _, new in rows for _ in range(new)]
+        self.lengths = [length - new + 1 + i for _, length, new in rows for i in range(new)]
+
+
 @pytest.fixture
 def peers(monkeypatch):
     hub = SimpleNamespace(
         paged_attention_v1=paged_attention.paged_attention_v1,
         paged_attention_v2=paged_attention.paged_attention_v2,
     )
+    varlen = paged_attention.flash_attn_varlen_func
     modules = {
-        "flash_attn": SimpleNamespace(flash_attn_with_kvcache=flash_attn_with_kvcache),
-        "flashinfer": SimpleNamespace(BatchDecodeWithPagedKVCacheWrapper=FlashInferWrapper),
+        "flash_attn": SimpleNamespace(
+            flash_attn_with_kvcache=flash_attn_with_kvcache, flash_attn_varlen_func=varlen
+        ),
+        "flash_attn_interface": SimpleNamespace(
+            flash_attn_with_kvcache=hopper_with_kvcache,
+            flash_attn_varlen_func=lambda *inputs, **options: (varlen(*inputs, **options), None),
+        ),
+        "flashinfer": SimpleNamespace(
+            BatchDecodeWithPagedKVCacheWrapper=FlashInferWrapper,
+            BatchPrefillWithPagedKVCacheWrapper=FlashInferPrefillWrapper,
+        ),
         "kernels": SimpleNamespace(get_kernel=lambda name, version: hub),
     }
     for name, module in modules.items():
@@ -86,8 +111,11 @@ def test_whole_command(peers, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("PYTEST_ADDOPTS", "-k test_alibi_is_zero")
     code, results = rehearse(tmp_path)
     assert (code, results["suite"]) == (0, {"all ops": True})
-    ragged, window, fp8 = results["races"]
-    others = {"SDPA, folded", "SDPA, enable_gqa", "FlashInfer", "flash-attn"}
+    ragged, window, fp8, mixed = results["races"]
+    others = {"SDPA, folded", "SDPA, enable_gqa", "FlashInfer", "flash-attn", "flash-attn 3"}
+    assert mixed["peers"].keys() == {"SDPA", "FlashInfer", "flash-attn", "flash-attn 3"}
+    assert mixed["absent"] == {"Hub kernel": "it only decodes"}
+    assert mixed["prefill"] and mixed["flash_seconds"] and not ragged["prefill"]
     assert ragged["peers"].keys() == others | {"Hub kernel, v1", "Hub kernel, v2"}
     assert window["peers"].keys() == others
     assert window["absent"] == {"Hub kernel": "it has no sliding window"}
@@ -105,7 +133,7 @@ def test_a_failed_suite_fails_the_command_and_late_races_are_left_out(peers, tmp
     monkeypatch.setattr(command, "run_suite", lambda *_: False)
     monkeypatch.setattr(command, "DEADLINE", 0)
     code, results = rehearse(tmp_path)
-    assert (code, len(results["races"]), len(results["not_run"])) == (1, 1, 2)
+    assert (code, len(results["races"]), len(results["not_run"])) == (1, 1, 3)
 
 
 def test_peers_that_are_missing_broken_or_wrong_sit_out(peers, monkeypatch):
@@ -145,9 +173,26 @@ def test_events_time_each_call_and_inputs_rotate(monkeypatch):
             return end.at - self.at
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: log.append(1000))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: log.append(cycles))
+    monkeypatch.setattr("time.perf_counter", lambda: len(log) / 2**16)  # the host's cost of a call
     calls = [
         lambda milliseconds=milliseconds: log.append(milliseconds) for milliseconds in (1, 2, 6)
     ]
     assert Card("cuda", "stand-in", rounds=2).race({"ours": calls}) == {"ours": pytest.approx(3e-3)}
-    assert log[:7] == [1000, 1, 2, 6, 1, 2, 6]
+    # After two turns of 18 calls, which tell how long queueing takes.
+    assert log[36:43] == [int(18 / 2**16 * card.HEAD_START_RATE), 1, 2, 6, 1, 2, 6]
+
+
+def test_a_mac_is_timed_without_events_and_with_its_queued_work(monkeypatch):
+    clock, queue = [], []
+
+    def synchronize():
+        clock.extend(queue)
+        queue.clear()
+
+    monkeypatch.setattr(torch.mps, "Event", None)
+    monkeypatch.setattr(torch.mps, "synchronize", synchronize)
+    monkeypatch.setattr("time.perf_counter", lambda: sum(clock))
+    seconds = Card("mps", "stand-in", rounds=2).race({"ours": [lambda: queue.append(0.25)]})
+    assert seconds == {"ours": 0.25}
