@@ -64,7 +64,7 @@ void call(wire::Op op, Params params) {
 class Remote final : public Backend {
   Limits limits() const override {
     const auto any = [](int64_t) { return true; };
-    return {any, any, "", "", 1, true};
+    return {any, any, "", "", 1};
   }
   void attention(const AttentionParams& p, Workspace&, const Launch&) const override {
     AttentionParams sent = p;

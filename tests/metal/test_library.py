@@ -82,7 +82,7 @@ def test_every_import_is_in_torch_2_10_or_the_system(library, torch_libraries):
 
 def test_holds_the_shaders_and_neon(library):
     contents = library.read_bytes()
-    for kernel in ("paged_attention", "merge_splits", "reshape_and_cache", "copy_blocks"):
+    for kernel in ("decode", "prefill", "merge_splits", "reshape_and_cache", "copy_blocks"):
         assert f"kernel void {kernel}(".encode() in contents
     code = tool("llvm-objdump", "--disassemble", "--mattr=+bf16", library)
     assert "fmla" in code
