@@ -44,7 +44,7 @@ def cache_bytes(batch, tokens):
 @pytest.mark.parametrize("op", ["v2", "decode"])
 def test_keys_and_values_are_read_once(h100, heads, name, op):
     # Two of the shortest splits there are, where the partial results weigh most.
-    shortest = {(32, "auto"): 256, (32, "fp8"): 384, (64, "auto"): 384, (64, "fp8"): 768}
+    shortest = {(32, "auto"): 256, (32, "fp8"): 512, (64, "auto"): 512, (64, "fp8"): 896}
     length = 1024 if op == "v2" else 2 * shortest[heads[0], name]
     batch = Batch.random(h100, [length], heads, 128, torch.bfloat16, kv_cache_dtype=name)
     counters = counted(h100, batch, op)
@@ -52,7 +52,9 @@ def test_keys_and_values_are_read_once(h100, heads, name, op):
     assert counters.multiplies > 0
     assert counters.launches == 3
     assert counters.watched_bytes_used == counters.watched_bytes_fetched == needed
-    assert counters.bytes_fetched <= 1.05 * (needed + batch.query.nbytes)
+    ratio = counters.bytes_fetched / (needed + batch.query.nbytes)
+    print(f"{heads}, {name}, {op}: {ratio:.3f} times the bytes needed")
+    assert ratio <= 1.05
 
 
 @pytest.mark.parametrize("block_size", [8, 16, 32])

@@ -102,8 +102,6 @@ CASES = [
     (ATTEND, "query", spaced, "query must be contiguous from dimension 2 on"),
     (ATTEND, "out", lambda t: t[1:], "out must have shape"),
     (ATTEND, "seq_lens", lambda t: t[:1], "seq_lens must have shape"),
-    (ATTEND, "seq_lens", lambda t: t * 9, r"seq_lens\[0\] is out of range"),
-    (ATTEND, "seq_lens", lambda t: -t, r"seq_lens\[0\] is out of range"),
     (ATTEND, "window", 0, "window must be positive, a pair or None, got 0"),
     (ATTEND, "window", 2.5, "window must be an integer, got 2.5"),
     (ATTEND, "window", (3, -2), "each side of window must be at least 0, or -1 .* got -2"),
@@ -178,6 +176,8 @@ CASES = [
 
 # Only the device knows these values, so a GPU cannot raise.
 BAD_VALUES = [
+    (ATTEND, "seq_lens", lambda t: t * 9, r"seq_lens\[0\] is out of range"),
+    (ATTEND, "seq_lens", lambda t: -t, r"seq_lens\[0\] is out of range"),
     (ATTEND, "block_tables", lambda t: t * 99 + 99, r"block_tables\[0, 0\] is out of range"),
     (TABLES, "block_table", lambda t: t * 0 - 1, r"block_table\[0, 0\] is out of range"),
     (ATTEND, "max_query_len", 7, r"cu_seqlens_q\[0\] .* at most max_query_len \(7\), got 8"),

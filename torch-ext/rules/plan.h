@@ -37,8 +37,8 @@ namespace planning {
 constexpr int64_t kDecodeRounds = 8, kPrefillRounds = 2;
 constexpr int64_t kLongSplitBytes = 512 << 10;
 // A split's query and result take 6 bytes a channel and row, and its K and V two elements a channel
-// and key. This many bytes of keys for each row keep decoding's ratio near 3%.
-constexpr int64_t kDecodeBytesPerRow = 96;
+// and key. This many bytes of keys for each row keep decoding's ratio under 3%.
+constexpr int64_t kDecodeBytesPerRow = 112;
 constexpr int64_t kPrefillKeysPerRow = 4;
 constexpr int64_t kMaxBlankingTeams = 64;
 constexpr int64_t kMaxLaunched = 1 << 22;  // HIP and Metal count a grid's threads in 32 bits
