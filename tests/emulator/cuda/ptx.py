@@ -62,7 +62,7 @@ EXPRESSIONS = [
 
 # A conversion's opcode without its source type, that type, the result's type, and its value.
 CONVERSIONS = [
-    *((f"cvt.{to}", INTEGER, to, "{0}") for to in TYPES if re.fullmatch(INTEGER, to)),
+    *((f"cvt.{to}", f"{INTEGER}|[su]8", to, "{0}") for to in TYPES if re.fullmatch(INTEGER, to)),
     ("cvt.rn.f32", "[su]32", "f32", "{0}"),
     ("cvt.f32", "f16", "f32", "half_to_float({0})"),
     ("cvt.rn.f16", "f32", "f16", "float_to_half({0})"),
