@@ -28,7 +28,8 @@ def solve_wheels(
     pip does not replace a Python package that conda installed, so the wheels must agree with the
     versions of those in `beside`, which are left out of the answer.
     """
-    present = {p.name: p.version for p in beside if (p.build or "").startswith("py")}
+    pythonic = (p for p in beside if (p.build or "").startswith("py"))
+    present = {p.name.replace("_", "-"): p.version for p in pythonic}
     options = [f"--platform={tag}" for tag in ([platform] if platform else LINUX)]
     options += ["--only-binary=:all:"] + ["--no-deps"] * (not dependencies)
     with tempfile.TemporaryDirectory() as folder:
