@@ -1,4 +1,4 @@
-"""The build hook that compiles the kernels when pip installs the project."""
+"""The hooks that compile the kernels when pip installs the project."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 
 from hatchling.builders.config import BuilderConfig
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from hatchling.metadata.plugin.interface import MetadataHookInterface
 
 sys.path.insert(0, str(Path(__file__).parent))
 
@@ -64,6 +65,18 @@ def build_for_pip(root: Path, scratch: Path) -> Built:
             f"{error} (torch is a {backend} build; {BACKEND_VARIABLE}=cpu builds the CPU kernels "
             "alone)"
         ) from None
+
+
+class ManifestHook(MetadataHookInterface):
+    """Takes the entry points from build.toml, as the builder's own wheel does."""
+
+    def update(self, metadata: dict[str, Any]) -> None:
+        try:
+            with system_errors():
+                projects = load_manifest(Path(self.root, "build.toml")).projects.values()
+        except AttnixError as error:
+            raise SystemExit(f"error: {error}") from None
+        metadata["entry-points"] = next((project.entry_points for project in projects), {})
 
 
 class KernelHook(BuildHookInterface[BuilderConfig]):

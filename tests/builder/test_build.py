@@ -87,6 +87,7 @@ def test_the_wheel(tiny):
     package = tiny / "torch-ext/tiny_kernel"
     append(package / "__init__.py", '__version__ = "2.5"\n')
     write(package, {"py.typed": "", "build/deep.py": "", "notes.txt": "", ".#lock.py": ""})
+    append(tiny / "build.toml", '[general.entry-points."a.b"]\nc = " tiny_kernel.d : e.f"\n')
     output = build(tiny)
     assert re.fullmatch(
         r"tiny_kernel-2\.5\+cpu-py3-none-\w*(linux|macosx)\w+\.whl", output.wheel.name
@@ -95,6 +96,7 @@ def test_the_wheel(tiny):
         files = {name: wheel.read(name) for name in wheel.namelist()}
     info = "tiny_kernel-2.5+cpu.dist-info"
     assert b"Requires-Dist: torch>=2.10\n" in files[f"{info}/METADATA"]
+    assert files[f"{info}/entry_points.txt"] == b"[a.b]\nc = tiny_kernel.d:e.f\n"
     assert files[f"{info}/licenses/LICENSE"] == b"Use it.\n"
     packed = {name: data for name, data in files.items() if not name.startswith(info)}
     assert packed == contents(output.root / "python")

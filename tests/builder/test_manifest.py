@@ -88,6 +88,24 @@ def test_cpu_kernels_join_other_builds_only_on_request(load):
     assert bundled.select("cpu") == load(EDITIONS[2]).select("cpu")
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('entry-points.a.b.c = "a_b:f"', "has a table 'b'; put a name with dots in quotes"),
+        ('entry-points.a.b = "os:system"', 'b must be like "a_b.module:function", got .os:system'),
+        ('entry-points.a.b = "a_b:f\\n[c]"', "b must be one line of text"),
+        ("entry-points.a.b = 1", "b must be a string"),
+        ('entry-points.a."b = c" = "a_b:f"', "has the name 'b = c'"),
+        ('entry-points."a]".b = "a_b:f"', "has the group 'a]'"),
+        ('entry-points.console_scripts.b = "a_b:f"', "plugins, not programs"),
+        ('entry-points.a = "a_b:f"', "a must be a table"),
+    ],
+)
+def test_bad_entry_points(load, text, message):
+    with pytest.raises(AttnixError, match=message):
+        load(EDITIONS[2].replace("[general]", f"[general]\n{text}"))
+
+
 def test_stable_abi_by_backend(load):
     manifest = load(EDITIONS[6].replace("[torch]", '[torch]\nstable-abi = { cuda = "2.11" }'))
     assert manifest.select("cuda").stable_abi == (2, 11)

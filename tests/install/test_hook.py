@@ -28,6 +28,7 @@ def project(tmp_path_factory):
     files["torch-ext/paged_attention/__init__.py"] = '__version__ = "3.1"\n'
     for backend in ("cuda", "rocm"):
         files["build.toml"] += f'[kernel.{backend}]\nbackend = "{backend}"\nsrc = []\n'
+    files["build.toml"] += '[general.entry-points."a.b"]\nc = "paged_attention:d"\n'
     files["pyproject.toml"] = (REPOSITORY / "pyproject.toml").read_text()
     files |= {f"python/{name}": data for name, data in contents(REPOSITORY / "python").items()}
     return write(tmp_path_factory.mktemp("project"), files)
@@ -69,6 +70,8 @@ def test_the_wheel_is_built_against_the_hidden_torch(call, tmp_path):
     with zipfile.ZipFile(tmp_path / name) as wheel:
         record = json.loads(wheel.read("paged_attention/build-record.json"))
         assert f"paged_attention/{record['id']}.so" in wheel.namelist()
+        points = wheel.read("paged_attention-3.1.dist-info/entry_points.txt")
+    assert points == b"[a.b]\nc = paged_attention:d\n"
     assert (record["backend"], record["tools"]["headers"]) == ("cpu", "torch 2.11.7")
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from attnix.build.backends import BACKENDS
+from attnix.build.entry_points import read_entry_points
 from attnix.build.project import Project, Section, VersionRange
 from attnix.build.table import Table, Version, choices, dotted
 from attnix.errors import AttnixError, UsageError
@@ -24,7 +25,8 @@ NEWEST_EDITION = 6
 OLDEST_STABLE_ABI = (2, 9)
 
 _UNSUPPORTED = {"xpu": "XPU", "neuron": "Neuron", "tpu": "TPU", "cann": "CANN"}
-_GENERAL_KEYS = ("name", "version", "license", "python-depends", "hub", "bundle-cpu")
+_OWN_KEYS = ("bundle-cpu", "entry-points")
+_GENERAL_KEYS = ("name", "version", "license", "python-depends", "hub", *_OWN_KEYS)
 _EDITION_2_KEYS = ("universal", "cuda-minver", "cuda-maxver")
 _LATER_KEYS = ("edition", "backends", "upstream", "source", "build-layout", "kernel-depends")
 _TORCH_KEYS = ("src", "include", "pyext", "minver", "maxver", "cxx-flags", "stable-abi")
@@ -233,6 +235,7 @@ def _project(root: Table, edition: int, backend: str, kernels: list[Section] | N
         version=version,
         license=general.get("license", str, "unknown"),
         python_depends=tuple(dict.fromkeys(depends)),
+        entry_points=read_entry_points(general.table("entry-points"), name.replace("-", "_")),
         metadata={key: value for key, value in metadata.items() if value},
         python_suffixes=torch.strings("pyext") or ("py", "pyi"),
         sections=() if kernels is None else (binding, *kernels),

@@ -50,6 +50,7 @@ class Project:
     version: int
     license: str
     python_depends: tuple[str, ...]
+    entry_points: dict[str, dict[str, str]]  # by group and name, for the wheel
     metadata: dict[str, Any]  # passed on to metadata.json
     python_suffixes: tuple[str, ...]
     sections: tuple[Section, ...]  # [torch] first; empty without native code

@@ -63,6 +63,7 @@ def make_wheel(built: Built) -> tuple[str, bytes]:
             "version": wheel_version(built),
             "requires-python": ">=3.9",
             "dependencies": [f"torch{','.join(bounds)}", *depends],
+            "entry-points": project.entry_points,
         },
         "tool": {
             "hatch": {"build": {"ignore-vcs": True, "only-include": [project.module]}},
