@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+import timeit
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessor
 
 import paged_attention
-from paged_attention.hf import enable
+from paged_attention.hf import disable, enable, explain
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [
@@ -18,19 +19,26 @@ PROMPTS = [
     "In one sentence, why is the sky blue?",
     "I have flour, eggs, milk and a little butter, and ten minutes to spare. What can I cook?",
 ]
+DTYPES = ["float32", "float16", "bfloat16"]
+RACE_TOKENS = 4096
 
 
 class StepClock(LogitsProcessor):
     """Notes when each step's logits arrive, which tells the prompt's time from the decoding's."""
 
     def __init__(self) -> None:
-        self.times: list[float] = []
+        self.times = [time.perf_counter()]
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         if scores.device.type != "cpu":
             torch.accelerator.synchronize()
         self.times.append(time.perf_counter())
         return scores
+
+    def report(self, decoded: int) -> str:
+        start, first, last = self.times[0], self.times[1], self.times[-1]
+        speed = f"{decoded / (last - first):.1f} tokens/s" if decoded else "no decoding step"
+        return f"first token after {first - start:.2f} s\n{decoded} tokens decoded: {speed}"
 
 
 def positive(text: str) -> int:
@@ -46,14 +54,45 @@ def parse_arguments() -> argparse.Namespace:
         "--model", default=MODEL, help="a folder or a Hub name (default: %(default)s)"
     )
     parser.add_argument("--max-new-tokens", type=positive, default=64, metavar="N")
-    parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="float32")
+    parser.add_argument(
+        "--dtype",
+        choices=[*DTYPES, "auto"],
+        default="float32",
+        help="auto takes the one that multiplies fastest here (default: %(default)s)",
+    )
     parser.add_argument("--device", choices=["cpu", "cuda", "mps"], default="cpu")
+    parser.add_argument(
+        "--race",
+        action="store_true",
+        help="race stock transformers on one long prompt, which repeats the given ones",
+    )
+    parser.add_argument(
+        "--race-tokens",
+        type=positive,
+        metavar="N",
+        help=f"its length (default: {RACE_TOKENS}, or as many as the model takes)",
+    )
     arguments = parser.parse_args()
+    if arguments.race_tokens and not arguments.race:
+        parser.error("--race-tokens needs --race")
     if not getattr(torch, arguments.device).is_available():
         parser.error(f"torch sees no {arguments.device} device")
     if not all(prompt.strip() for prompt in arguments.prompts):
         parser.error("a prompt must not be empty")
     return arguments
+
+
+def fastest_dtype(device: str) -> str:
+    """Times a linear layer on a prompt and on a step, as torch's builds differ even on one CPU."""
+
+    def seconds(name: str, tokens: int) -> float:
+        dtype = getattr(torch, name)
+        rows, weights = (torch.ones(n, 512, dtype=dtype, device=device) for n in (tokens, 1024))
+        return min(timeit.repeat(lambda: (rows @ weights.T)[0, 0].item(), number=1, repeat=5))
+
+    costs = {name: seconds(name, 128) + 16 * seconds(name, 2) for name in DTYPES}
+    costs["float32"] *= 0.9  # the most exact one wins a close call
+    return min(costs, key=costs.__getitem__)
 
 
 def load(name: str, dtype: str) -> tuple[Any, Any]:
@@ -84,34 +123,68 @@ def tokenize(tokenizer: Any, prompts: list[str]) -> Any:
     )
 
 
+def generate(model: Any, inputs: Any, **options: Any) -> tuple[Any, StepClock]:
+    clock = StepClock()
+    output = model.generate(**inputs, **options, do_sample=False, logits_processor=[clock])
+    return output[:, inputs["input_ids"].shape[1] :], clock
+
+
+def answer(model: Any, tokenizer: Any, arguments: argparse.Namespace) -> str:
+    inputs, padding = tokenize(tokenizer, arguments.prompts), tokenizer.pad_token_id
+    enable(model)
+    answers, clock = generate(
+        model,
+        inputs.to(arguments.device),
+        max_new_tokens=arguments.max_new_tokens,
+        pad_token_id=padding,
+    )
+    for prompt, tokens in zip(arguments.prompts, answers, strict=True):
+        print(f"> {prompt}\n{tokenizer.decode(tokens, skip_special_tokens=True).strip()}\n")
+    # Each first token comes from its prompt's pass, and a finished answer is padded.
+    return clock.report(int((answers[:, 1:] != padding).sum()))
+
+
+def race(model: Any, tokenizer: Any, arguments: argparse.Namespace) -> str:
+    new = arguments.max_new_tokens
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+    length = arguments.race_tokens or max(min(RACE_TOKENS, limit - new), 1)
+    if length + new > limit:
+        sys.exit(f"error: the model takes {limit} tokens; lower --race-tokens or --max-new-tokens")
+    text = torch.tensor(tokenizer(" ".join(arguments.prompts)).input_ids, device=arguments.device)
+    tokens = text[torch.arange(length) % len(text)][None]
+
+    def run(prompt: torch.Tensor, count: int) -> tuple[Any, StepClock]:
+        inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
+        lengths = {"min_new_tokens": count, "max_new_tokens": count}
+        return generate(model, inputs, **lengths, pad_token_id=tokenizer.pad_token_id)
+
+    print(f"A prompt of {length} tokens, and {new} new ones.\n")
+    answers, seconds = [], []
+    for name, switch in (("stock transformers", disable), ("paged_attention", enable)):
+        switch(model)
+        run(tokens[:, :16], 2)  # so that neither pays for touching the weights first
+        new_tokens, clock = run(tokens, new)
+        print(f"{name}:\n{clock.report(new - 1)}\n", flush=True)
+        answers.append(new_tokens)
+        seconds.append(clock.times[-1] - clock.times[0])
+    same = "the same tokens" if torch.equal(*answers) else "different tokens"
+    return f"{seconds[0] / seconds[1]:.2f} times as fast in all, with {same}"
+
+
 def main() -> None:
     arguments = parse_arguments()
-    model, tokenizer = load(arguments.model, arguments.dtype)
-    inputs = tokenize(tokenizer, arguments.prompts).to(arguments.device)
-    clock = StepClock()
+    device = arguments.device
+    dtype = fastest_dtype(device) if arguments.dtype == "auto" else arguments.dtype
+    model, tokenizer = load(arguments.model, dtype)
     try:
-        on_cpu = arguments.device == "cpu"
-        kernels = f"cpu, {paged_attention.ops.cpu_isa()}" if on_cpu else arguments.device
-        enable(model.to(arguments.device))
-        output = model.generate(
-            **inputs,
-            max_new_tokens=arguments.max_new_tokens,
-            do_sample=False,
-            pad_token_id=tokenizer.pad_token_id,
-            logits_processor=[clock],
-        )
+        kernels = f"cpu, {paged_attention.ops.cpu_isa()}" if device == "cpu" else device
+        summary = (race if arguments.race else answer)(model.to(device), tokenizer, arguments)
     except RuntimeError as error:
         sys.exit(f"error: {error}")
-
-    answers = output[:, inputs["input_ids"].shape[1] :]
-    for prompt, answer in zip(arguments.prompts, answers, strict=True):
-        print(f"> {prompt}\n{tokenizer.decode(answer, skip_special_tokens=True).strip()}\n")
-
-    # Each first token comes from its prompt's pass, and a finished answer is padded.
-    decoded = int((answers[:, 1:] != tokenizer.pad_token_id).sum())
-    seconds = clock.times[-1] - clock.times[0]
-    speed = f"{decoded / seconds:.1f} tokens/s" if decoded else "no decoding step"
-    print(f"{decoded} tokens decoded: {speed} ({arguments.dtype}, kernels: {kernels})")
+    routes = explain(model)
+    if all(route.path in ("torch", "stock") for route in routes):
+        kernels = f"not used; {routes[-1].reason}"
+    print(f"{summary} ({dtype}, kernels: {kernels})")
 
 
 if __name__ == "__main__":

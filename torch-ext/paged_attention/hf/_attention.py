@@ -1,104 +1,184 @@
-"""The function that transformers calls in place of a layer's attention."""
+"""The function that transformers calls in place of a layer's attention. It picks the path."""
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from torch.nn import Module
 
-from .._attend import attend
-from .._decode import decode
-from ._cache import LAYER_TAG, PagedLayer, unsupported
-from ._pages import Step
+from . import _dense, _masks, _paged
+from ._history import History, history_of, plain
+from ._limits import refusal
+from ._logits import Logits
+from ._masks import Band
+from ._packed import attend_packed, is_continuous_batching
+from ._routes import note
+from ._torch import is_causal, torch_attention
+
+# The attribute in which `enable` leaves its `prompts` on each module.
+PROMPTS = "_paged_attention_prompts"
+HAS_AMX = torch.cpu._is_amx_tile_supported()
+
+Result = tuple[Tensor, "Tensor | None"]
 
 
 def attention(
-    module: torch.nn.Module,
+    module: Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
     **options: Any,
-) -> tuple[Tensor, None]:
+) -> Result:
     """Takes `[rows, heads, positions, head_size]`. The result has positions before heads."""
-    layer: PagedLayer | None = getattr(key, LAYER_TAG, None)
-    if layer is None:
-        return _dense(module, query, key, value, attention_mask, options), None
-
-    if options.get("dropout"):
-        raise unsupported("attention dropout; call model.eval()")
-    if options.get("output_attentions"):
-        raise unsupported("output_attentions")
-    if options.get("position_bias") is not None:
-        raise unsupported("a position_bias")
-    if query.requires_grad:
-        raise unsupported("gradients; call the model under torch.no_grad()")
-
-    # Under autocast, rotary embeddings leave the query and the keys wider than the values.
-    query, key = query.to(value.dtype), key.to(value.dtype)
-    step = layer.store(key, value, attention_mask)
-    sinks = options.get("s_aux")
-    kernel_options: dict[str, Any] = {
-        "scale": options.get("scaling"),
-        "window": layer.pages.window,
-        "softcap": options.get("softcap"),
-        "sinks": None if sinks is None else sinks.detach().float(),
-    }
-    if query.shape[2] == 1:
-        caches = layer.key_cache, layer.value_cache, step.block_tables, step.seq_lens
-        return decode(query[:, :, 0].contiguous(), *caches, **kernel_options)[:, None], None
-
-    is_causal = options.get("is_causal")
-    if is_causal is None:
-        is_causal = getattr(module, "is_causal", True)
-    if layer.pages.can_attend and (is_causal or attention_mask is not None):
-        return _attend_tokens(query, layer, step, kernel_options), None
-    if layer.positions > query.shape[2]:
-        key, value = layer.gather()
-    return _dense(module, query, key, value, attention_mask, options), None
+    options.update(dropout=dropout, scaling=scaling, is_causal=is_causal)
+    if is_continuous_batching(options):
+        note(module, "packed", "continuous batching")
+        return attend_packed(module, query, key, value, attention_mask, options), None
+    history = history_of(key, value)
+    if history is None:
+        return _over_tensors(module, query, plain(key), plain(value), attention_mask, options)
+    over_pages: Callable[..., Result] = _untraced if torch.compiler.is_compiling() else _over_pages
+    try:
+        return over_pages(module, query, history, attention_mask, options)
+    except Exception:
+        history.undo()
+        raise
 
 
-def _attend_tokens(query: Tensor, layer: PagedLayer, step: Step, options: dict[str, Any]) -> Tensor:
-    """Several new positions in each row. Padding takes no work, and comes out as zeros."""
-    query = query.transpose(1, 2).contiguous()
-    is_token = step.slots.view(query.shape[:2]) >= 0
-    offsets = torch.nn.functional.pad(is_token.sum(1).cumsum(0), (1, 0)).int()
-    arguments = layer.key_cache, layer.value_cache, step.block_tables, step.seq_lens, offsets
-    if is_token.all():
-        out: Tensor = attend(query.flatten(0, 1), *arguments, **options)
-        return out.view_as(query)
-    out = torch.zeros_like(query)
-    out[is_token] = attend(query[is_token], *arguments, **options)
-    return out
+def additive_attention(*args: Any, **options: Any) -> Result:
+    """For models that know only eager attention, to which no mask means that all keys are kept."""
+    options["is_causal"] = False
+    return attention(*args, **options)
 
 
-def _dense(
-    module: torch.nn.Module,
+def _over_pages(
+    module: Module, query: Tensor, history: History, mask: Tensor | None, options: dict[str, Any]
+) -> Result:
+    rows, _, queries, _ = query.shape
+    band: Band | str
+    if mask is None:
+        band = _masks.shared_unmasked(queries, history.length, is_causal(module, options))
+    else:
+        band = _masks.read(mask, queries)
+    step, blocks = history.store(band if isinstance(band, Band) else mask)
+    if history.is_fresh:
+        return _over_tensors(module, query, *history.new, mask, options)
+
+    plan: _paged.Plan | str
+    if (rows, queries) != history.new[0].shape[::2]:
+        plan = "the queries are not those of the new keys"
+    elif isinstance(band, str):
+        plan = band
+    else:
+        plan = _beyond_kernels((query, mask), options) or _paged.plan_for(band, step, query.device)
+    if isinstance(plan, str):
+        note(module, "torch", plan)
+        keys, values = history.gather(history.length if mask is None else mask.shape[-1])
+        return torch_attention(module, query, keys, values, mask, options)
+    note(module, "paged", "the cache is a PagedCache")
+    return _paged.attend_paged(query, blocks, plan, Logits.of(query, options)), None
+
+
+_untraced = torch.compiler.disable(_over_pages)  # type: ignore[no-untyped-call]
+
+
+def _over_tensors(
+    module: Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
     options: dict[str, Any],
-) -> Tensor:
-    """Attention over contiguous keys. Torch's fused function knows neither softcap nor sinks."""
-    softcap, sinks = options.get("softcap"), options.get("s_aux")
-    if softcap is None and sinks is None:
-        return sdpa_attention_forward(module, query, key, value, mask, **options)[0]
+) -> Result:
+    if torch.is_autocast_enabled(query.device.type):  # as it would cast for SDPA
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    plan = (
+        _beyond_kernels((query, key, value, mask), options)
+        or _odd_tensors(query, key, value, mask)
+        or _plan(module, query, key, mask, options)
+    )
+    if isinstance(plan, str):
+        note(module, "torch", plan)
+        return torch_attention(module, query, key, value, mask, options)
+    note(module, "dense", "the keys and values are plain tensors")
+    return _dense.attend_dense(query, key, value, plan, Logits.of(query, options)), None
 
-    group = query.shape[1] // key.shape[1]
-    key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
-    logits = (query @ key.mT).float() * (options.get("scaling") or query.shape[3] ** -0.5)
-    if softcap is not None:
-        logits = softcap * torch.tanh(logits / softcap)
-    if mask is None and query.shape[2] > 1 and getattr(module, "is_causal", True):
-        mask = torch.ones(logits.shape[2:], dtype=torch.bool, device=logits.device).tril()
-    if mask is not None:
-        lowest = torch.finfo(logits.dtype).min
-        logits = logits.masked_fill(~mask, lowest) if mask.dtype == torch.bool else logits + mask
-    if sinks is not None:
-        logits = torch.cat([logits, sinks.float().view(-1, 1, 1).expand_as(logits[..., :1])], -1)
-    weights = logits.softmax(-1)[..., : key.shape[2]].to(value.dtype)
-    weights = torch.nn.functional.dropout(weights, options.get("dropout", 0.0))
-    return (weights @ value).transpose(1, 2).contiguous()
+
+def _beyond_kernels(tensors: tuple[Tensor | None, ...], options: dict[str, Any]) -> str:
+    """What a layer asks for that the kernels lack, if anything."""
+    if options["dropout"]:
+        return "dropout"
+    bias = options.get("position_bias")
+    # T5 and its kin pass zeros for cross-attention. Only a CPU can look without waiting.
+    if bias is not None and (not bias.is_cpu or torch.compiler.is_compiling() or bias.any()):
+        return "a position bias"
+    if options.get("output_attentions"):
+        return "output_attentions"
+    inputs = (*tensors, options.get("s_aux"), bias)
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+        return "gradients; torch.no_grad() avoids them"
+    return ""
+
+
+def _odd_tensors(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> str:
+    if not query.dtype == key.dtype == value.dtype:
+        return "the queries, keys and values differ in dtype"
+    if (
+        not query.dim() == key.dim() == value.dim() == 4
+        or not query.numel() * key.numel()
+        or key.shape[:3] != value.shape[:3]
+        or query.shape[0] != key.shape[0]
+        or query.shape[1] % key.shape[1]
+        or (mask is not None and mask.shape[-1] != key.shape[2])
+    ):
+        return "the tensors are empty or must be broadcast"
+    # operator.index fixes the size in a graph with dynamic shapes.
+    size = operator.index(max(key.shape[3], value.shape[3]))
+    reason: str = refusal(query.device, query.dtype, size)
+    return reason
+
+
+def _plan(
+    module: Module, query: Tensor, key: Tensor, mask: Tensor | None, options: dict[str, Any]
+) -> _dense.Plan | _dense.Picked | str:
+    rows, _, queries, _ = query.shape
+    band: Band | str
+    if mask is None:
+        band = _masks.unmasked(queries, key.shape[2], is_causal(module, options))
+    elif torch.compiler.is_compiling() or (
+        mask.is_cuda and torch.cuda.is_current_stream_capturing()
+    ):
+        return "a graph cannot read the mask"
+    else:
+        band = _masks.read(mask, queries)
+    if isinstance(band, str):
+        return band
+    plan = _dense.plan_for(band, rows, query.device)
+    if not isinstance(plan, _dense.Plan):
+        return plan
+    # No cached key comes before the queries, or an encoder's all see the same keys.
+    is_prompt = queries > 1 and (band.highest <= 0 or plan.sides == (-1, -1))
+    if is_prompt and Logits.of(query, options).suit_sdpa:
+        return _torch_takes(module, query) or plan
+    return plan
+
+
+def _torch_takes(module: Module, query: Tensor) -> str:
+    """Why a fresh prompt stays on SDPA, if it does."""
+    choice = getattr(module, PROMPTS, "auto")
+    if choice != "auto":
+        return 'a fresh prompt, and prompts="torch"' if choice == "torch" else ""
+    if not query.is_cpu:
+        return 'a fresh prompt on a GPU; prompts="kernels" takes it'
+    if HAS_AMX and query.dtype != torch.float32:  # which AMX does not multiply
+        return 'a fresh prompt on a CPU with AMX; prompts="kernels" takes it'
+    return ""

@@ -6,12 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import tokenizers
 import torch
-import transformers
 
 import paged_attention
-from package.small_models import SIZES, small_model
+from hf.small_models import small_model
 from paged_attention.hf import _attention, enable
 
 SCRIPT = Path(__file__).parents[2] / "examples/generate.py"
@@ -22,18 +20,6 @@ def run(monkeypatch, *arguments):
     runpy.run_path(str(SCRIPT), run_name="__main__")
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """A small model whose words are the numbers of its tokens."""
-    path = tmp_path_factory.mktemp("model")
-    words = {str(token): token for token in range(SIZES["vocab_size"])}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="1"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.TokenizersBackend(tokenizer_object=tokenizer, pad_token="0").save_pretrained(path)
-    small_model().save_pretrained(path)
-    return path
-
-
 def test_prints_each_answer_and_the_speed(folder, monkeypatch, capsys):
     run(monkeypatch, "--model", folder, "--max-new-tokens", 5, "7 8 9", "11")
     lines = capsys.readouterr().out.splitlines()
@@ -41,6 +27,7 @@ def test_prints_each_answer_and_the_speed(folder, monkeypatch, capsys):
         answer = small_model().generate(torch.tensor([prompt]), max_new_tokens=5)[0, -5:]
         following = lines[lines.index("> " + " ".join(map(str, prompt))) + 1]
         assert following.split() == [str(token) for token in answer.tolist()]
+    assert re.fullmatch(r"first token after [\d.]+ s", lines[-2])
     isa = paged_attention.ops.cpu_isa()
     assert re.fullmatch(
         rf"8 tokens decoded: [\d.]+ tokens/s \(float32, kernels: cpu, {isa}\)", lines[-1]
@@ -48,9 +35,39 @@ def test_prints_each_answer_and_the_speed(folder, monkeypatch, capsys):
 
 
 def test_prompts_go_through_the_kernels_too(folder, monkeypatch, capsys):
-    monkeypatch.delattr(_attention, "_dense")
+    monkeypatch.delattr(_attention, "torch_attention")
     run(monkeypatch, "--model", folder, "--max-new-tokens", 2, "7 8 9", "11")
     assert "2 tokens decoded" in capsys.readouterr().out
+
+
+def test_says_when_the_kernels_did_not_run(folder, monkeypatch, capsys):
+    monkeypatch.setattr(_attention, "_beyond_kernels", lambda *_: "a reason")
+    run(monkeypatch, "--model", folder, "--max-new-tokens", 2, "7")
+    assert "kernels: not used; a reason" in capsys.readouterr().out
+
+
+def test_the_race_prints_both(folder, monkeypatch, capsys):
+    calls, attend = [], _attention._dense.attend_dense
+    monkeypatch.setattr(_attention._dense, "attend_dense", lambda *a: calls.append(a) or attend(*a))
+    run(monkeypatch, "--model", folder, "--max-new-tokens", 3, "--race", "7 8 9")
+    printed = capsys.readouterr().out
+    for name in ("stock transformers", "paged_attention"):
+        assert re.search(rf"{name}:\nfirst token after [\d.]+ s\n2 tokens decoded: \d", printed)
+    assert "times as fast in all, with the same tokens" in printed
+    assert [call[0].shape[2] for call in calls] == [16, 16, 2045, 2045]  # all that the model takes
+    with pytest.raises(SystemExit, match="the model takes 2048 tokens"):
+        run(monkeypatch, "--model", folder, "--race", "--race-tokens", 2048)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "dtype"),
+    [((1, 3, 0.4), "bfloat16"), ((1, 0.5, 9), "float16"), ((1, 0.95, 0.95), "float32")],
+)
+def test_auto_takes_the_fastest_dtype(folder, monkeypatch, capsys, seconds, dtype):
+    times = (time for time in seconds for _ in ("prompt", "step"))
+    monkeypatch.setattr("timeit.repeat", lambda work, **_: work() and [next(times)])
+    run(monkeypatch, "--model", folder, "--max-new-tokens", 2, "--dtype", "auto", "7")
+    assert f"({dtype}, kernels" in capsys.readouterr().out
 
 
 def test_one_new_token_has_no_speed(folder, monkeypatch, capsys):
@@ -71,7 +88,11 @@ def test_names_a_folder_without_a_model(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--max-new-tokens", "0"], "must be a positive integer"), ([" "], "must not be empty")],
+    [
+        (["--max-new-tokens", "0"], "must be a positive integer"),
+        ([" "], "must not be empty"),
+        (["--race-tokens", "9"], "needs --race"),
+    ],
 )
 def test_bad_arguments(monkeypatch, capsys, arguments, message):
     with pytest.raises(SystemExit):

@@ -1,0 +1,1 @@
+"""A real model in transformers, with and without `enable`."""

@@ -1,0 +1,1 @@
+"""paged_attention.hf on small random models, against transformers' own attention and caches."""

@@ -1,0 +1,17 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def without_amx(monkeypatch):
+    """So that a prompt takes the same path on every machine."""
+    monkeypatch.setattr("paged_attention.hf._attention.HAS_AMX", False)
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    from hf.small_models import small_model, small_tokenizer
+
+    path = tmp_path_factory.mktemp("model")
+    small_tokenizer().save_pretrained(path)
+    small_model().save_pretrained(path)
+    return path
