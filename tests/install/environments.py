@@ -2,11 +2,14 @@
 
 import json
 import os
+import platform
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from builder.projects import REPOSITORY, environment
 
 # Expects the package under test as `module`.
@@ -46,6 +49,16 @@ def new_venv(folder, *, torch):
         borrowed = [path for path in sys.path if path.endswith("site-packages")]
         (site / "borrowed.pth").write_text("\n".join(borrowed))
     return folder / "bin/python"
+
+
+def conda_environment(prefix, python, torch, *others):
+    """Returns a Python outside Nix, with one of conda-forge's CPU builds of torch."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("micromamba"):
+        pytest.skip("needs micromamba on x86-64 Linux")
+    flavour = "mkl" if torch == "2.14" else "generic"  # the smallest that each has
+    specs = (f"python={python}", f"pytorch={torch}.*=cpu_{flavour}*", "pip", "numpy", *others)
+    run("micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge", *specs, cwd=prefix.parent)
+    return prefix / "bin/python"
 
 
 def check_installed(python, folder):

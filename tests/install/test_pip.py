@@ -1,13 +1,12 @@
 """Each way of installing, in a new environment outside the checkout."""
 
-import platform
 import shutil
 import sys
 
 import pytest
 from builder.projects import REPOSITORY, write
 
-from install.environments import check_installed, new_venv, nix_wheel, run
+from install.environments import check_installed, conda_environment, new_venv, nix_wheel, run
 
 pytestmark = pytest.mark.host
 
@@ -54,19 +53,8 @@ def test_the_checkout(tmp_path):
 
 @pytest.fixture
 def conda_python(tmp_path):
-    """Makes an environment outside Nix, with one of conda-forge's CPU builds of torch."""
-    if (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("micromamba"):
-        pytest.skip("needs micromamba on x86-64 Linux")
     prefix = tmp_path / "environment"
-
-    def create(python, torch):
-        flavour = "mkl" if torch == "2.14" else "generic"  # the smallest that each has
-        specs = (f"python={python}", f"pytorch={torch}.*=cpu_{flavour}*", "pip", "numpy")
-        command = ("micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge")
-        run(*command, *specs, "pytest", cwd=tmp_path)
-        return prefix / "bin/python"
-
-    yield create
+    yield lambda python, torch: conda_environment(prefix, python, torch, "pytest")
     shutil.rmtree(prefix, ignore_errors=True)
 
 

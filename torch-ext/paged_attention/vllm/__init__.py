@@ -1,0 +1,42 @@
+"""A plugin that runs the attention of vLLM on a CPU through `attend`.
+
+vLLM calls `register` in each of its processes. It does nothing unless `PAGED_ATTENTION_VLLM=1`.
+"""
+
+from __future__ import annotations
+
+import os
+
+VARIABLE = "PAGED_ATTENTION_VLLM"
+# vLLM's interface for backends changes with each minor release.
+SUPPORTED = "0.32"
+
+_OFF, _ON = ("", "0", "false", "no", "off"), ("1", "true", "yes", "on")
+
+
+def unsupported(what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"paged_attention's vLLM plugin does not support {what}; unset {VARIABLE} to use vLLM's "
+        "own attention"
+    )
+
+
+def register() -> None:
+    setting = os.environ.get(VARIABLE, "").strip().lower()
+    if setting in _OFF:
+        return
+    if setting not in _ON:
+        raise ValueError(f"{VARIABLE} must be 1 or 0, got {os.environ[VARIABLE]!r}")
+
+    import vllm
+
+    if not vllm.__version__.startswith(f"{SUPPORTED}."):
+        raise unsupported(f"vLLM {vllm.__version__}, only {SUPPORTED}")
+
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    if not current_platform.is_cpu():
+        raise unsupported(f"vLLM for {current_platform.device_name}, only for a CPU")
+    # The CPU platform takes this backend whatever the user selects, so ours replaces it.
+    register_backend(AttentionBackendEnum.CPU_ATTN, f"{__name__}._backend.Backend")
