@@ -1,10 +1,13 @@
 import json
 import shutil
+import zipfile
 
 import pytest
 
 from attnix.build.package import file_digest
+from attnix.build.verify import find_copies
 from attnix.cli import main
+from attnix.errors import AttnixError
 from builder.projects import append, build, copy_template, refusal, write
 
 
@@ -78,6 +81,26 @@ def test_other_sources_and_other_builds(template, tiny, tmp_path, capfd):
 )
 def test_a_damaged_record(installed, capfd, name, text, message):
     assert message in refusal(capfd, "verify", write(installed, {name: text}))
+
+
+def test_any_flipped_bit_in_a_wheel_is_harmless_or_one_line(tmp_path):
+    wheel = tmp_path / "k-1-py3-none-any.whl"
+    record = {"format": 1, "id": "", "backend": "", "source-sha256": ""}
+    with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("k/build-record.json", json.dumps(record))
+        archive.writestr("k/metadata.json", '{"digest": {"files": {}}}')
+    whole, intact = wheel.read_bytes(), find_copies(str(wheel))
+    refusals = 0
+    with wheel.open("r+b", buffering=0) as file:
+        for bit in range(8 * len(whole)):
+            file.seek(0)
+            file.write((int.from_bytes(whole, "big") ^ 1 << bit).to_bytes(len(whole), "big"))
+            try:
+                assert find_copies(str(wheel)) == intact
+            except AttnixError as error:
+                assert "\n" not in str(error)
+                refusals += 1
+    assert refusals > 4 * len(whole)
 
 
 def test_what_is_no_build(template, tmp_path, capfd):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import io
 import json
 import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -86,8 +86,9 @@ def _read_folder(folder: Path) -> Copy:
 
 
 def _read_wheel(path: Path) -> Copy:
+    archive = io.BytesIO(path.read_bytes())
     try:
-        with zipfile.ZipFile(path) as wheel:
+        with zipfile.ZipFile(archive) as wheel:
             names = [name for name in wheel.namelist() if not name.endswith("/")]
             prefix = f"{path.name.partition('-')[0]}/"
             files = {
@@ -95,7 +96,7 @@ def _read_wheel(path: Path) -> Copy:
                 for name, data in zip(names, map(wheel.read, names), strict=True)
                 if not name.partition("/")[0].endswith(".dist-info")
             }
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+    except Exception as error:  # zipfile and each decompressor have their own kinds for damage.
         raise AttnixError(f"{path} is not a whole wheel ({error}); fetch it again") from None
     return _copy(str(path), files)
 
