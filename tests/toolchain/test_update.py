@@ -46,17 +46,24 @@ def test_solving_checking_and_failing(folder, capsys):
     assert update(folder, requests, "c") == 2
 
 
-def test_the_newest_source_release_is_locked_without_running_it(folder, monkeypatch):
+@pytest.mark.parametrize("hooks", [None, "in_tree:hooks.backend"])
+def test_the_newest_source_release_is_locked_without_running_it(folder, monkeypatch, hooks):
     page = folder / "index/demo"
     page.mkdir(parents=True)
-    for version in ("1.9", "1.10"):
+    for version in ("1.9", "1.10", "2.0"):
+        files = dict.fromkeys(["setup.py", "in_tree.py"], "import absent")
+        files["PKG-INFO"] = f"Metadata-Version: 1.0\nName: demo\nVersion: {version}\n"
+        if hooks:
+            system = f'requires = ["absent"]\nbuild-backend = "{hooks}"\nbackend-path = ["."]'
+            files["pyproject.toml"] = f"[build-system]\n{system}"
         with tarfile.open(page / f"demo-{version}.tar.gz", "w:gz") as tar:
-            setup = tarfile.TarInfo(f"demo-{version}/setup.py")
-            setup.size = len(b"import absent")
-            tar.addfile(setup, io.BytesIO(b"import absent"))
+            for name, text in files.items():
+                member = tarfile.TarInfo(f"demo-{version}/{name}")
+                member.size = len(text)
+                tar.addfile(member, io.BytesIO(text.encode()))
     with serve(folder / "index") as address:
         monkeypatch.setenv("PIP_INDEX_URL", address)
         monkeypatch.setenv("PIP_CONFIG_FILE", "/dev/null")
-        assert update(folder, '[a]\npypi-source = ["demo"]\n') == 0
+        assert update(folder, '[a]\npypi-source = ["demo<2"]\n') == 0
     (release,) = read_lock(folder / "locks/toolchains/a.json").sources
     assert (release.version, release.size) == ("1.10", (page / release.file).stat().st_size)
