@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import codecs
 import os
+import stat
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 from attnix.errors import AttnixError
@@ -31,17 +34,36 @@ def read_text(path: Path) -> str:
         raise AttnixError(f"cannot read {path}: {error.strerror}") from None
 
 
-def write_text(path: Path, text: str) -> bool:
-    """Replace a file atomically, unless it holds `text` already. Return whether it changed."""
-    data = text.encode()
-    target = path.resolve()
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+def read_if_present(path: Path) -> str | None:
+    """Like `read_text`, but `None` for a file that does not exist. A loop of links is an error."""
     try:
-        if target.exists() and target.read_bytes() == data:
-            return False
+        return decode_text(path.read_bytes(), str(path))
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise AttnixError(f"cannot read {path}: {error.strerror}") from None
+
+
+def write_text(path: Path, text: str) -> bool:
+    """Replace a file atomically, unless it holds `text` already. Return whether it changed.
+
+    A link is followed, and the file keeps its mode and, where that is allowed, its owner.
+    """
+    data = text.encode()
+    try:
+        # Before Python 3.13, `Path.resolve` raises RuntimeError for a loop of links.
+        target = Path(os.path.realpath(path))
+        old = None
+        with suppress(FileNotFoundError):
+            if target.read_bytes() == data:
+                return False
+            old = target.stat()
         target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
         try:
             with partial.open("wb") as file:
+                if old:
+                    _copy_access(old, partial)
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
@@ -51,3 +73,14 @@ def write_text(path: Path, text: str) -> bool:
     except OSError as error:
         raise AttnixError(f"cannot write {path}: {error.strerror}") from None
     return True
+
+
+def _copy_access(old: os.stat_result, path: Path) -> None:
+    if sys.platform == "win32":
+        return  # Access comes from the folder there.
+    # Only root may give a file away, and some file systems have neither owners nor modes.
+    for owner in ((-1, old.st_gid), (old.st_uid, -1)):
+        with suppress(OSError):
+            os.chown(path, *owner)
+    with suppress(PermissionError):
+        path.chmod(stat.S_IMODE(old.st_mode))

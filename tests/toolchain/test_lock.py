@@ -47,6 +47,12 @@ def test_a_bad_lock_is_named(tmp_path, text, message):
         read_lock(path)
 
 
+def test_a_lock_that_links_to_itself(tmp_path):
+    (tmp_path / "lock.json").symlink_to("lock.json")
+    with pytest.raises(AttnixError, match=r"cannot read .*symbolic links"):
+        read_lock(tmp_path / "lock.json")
+
+
 def test_changes_are_listed_by_name():
     old = Lock(wheels=(wheel("a", "1"), wheel("b", "1"), wheel("same", "1")))
     new = Lock(wheels=(wheel("b", "2"), wheel("c", "1"), wheel("same", "1")))

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from attnix.errors import AttnixError
-from attnix.files import read_text
+from attnix.files import read_if_present
 
 FORMAT_VERSION = 1
 KINDS = ("conda", "wheels", "sources")
@@ -58,10 +58,11 @@ def format_lock(lock: Lock) -> str:
 
 def read_lock(path: Path) -> Lock:
     """Read a lock. One that does not exist is empty."""
-    if not path.exists():
+    text = read_if_present(path)
+    if text is None:
         return Lock()
     try:
-        data = json.loads(read_text(path))
+        data = json.loads(text)
         if data["version"] != FORMAT_VERSION:
             raise AttnixError(
                 f"{path} has format version {data['version']!r}, and this attnix reads "
