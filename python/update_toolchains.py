@@ -1,6 +1,10 @@
 """Solve nix/toolchains.toml and rewrite the locks in nix/locks/toolchains/."""
 
 import sys
+from pathlib import Path
+
+# `python -I`, `python -P` and an embedded Python leave this folder off the path.
+sys.path.insert(0, str(Path(__file__).resolve().parent))
 
 from attnix.toolchain.update import main
 

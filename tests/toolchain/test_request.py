@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from attnix.errors import AttnixError
@@ -30,3 +32,10 @@ def test_a_file_saved_on_windows(tmp_path):
 def test_a_mistake_is_named(tmp_path, text, message):
     with pytest.raises(AttnixError, match=message):
         read(tmp_path, text)
+
+
+def test_a_python_that_cannot_read_toml(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tomli", None)
+    monkeypatch.setattr(sys, "version_info", (3, 10))
+    with pytest.raises(AttnixError, match=r"needs tomli.*nixw develop"):
+        read(tmp_path, "")

@@ -10,11 +10,6 @@ from pathlib import Path
 from attnix.errors import AttnixError
 from attnix.files import read_text
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
 LISTS = ("conda", "conda-no-deps", "pypi", "pypi-no-deps", "pypi-source")
 
 
@@ -32,6 +27,15 @@ class Request:
 
 def read_requests(path: Path) -> dict[str, Request]:
     """Read every toolchain in the file, by name."""
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        try:
+            import tomli as tomllib
+        except ModuleNotFoundError:
+            raise AttnixError(
+                "Python 3.10 needs tomli to read TOML; install it, or run this in `./nixw develop`"
+            ) from None
     try:
         tables = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:

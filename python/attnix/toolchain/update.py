@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from attnix.errors import AttnixError, UsageError, run_command
+from attnix.cli import run
+from attnix.errors import AttnixError, UsageError
 from attnix.files import write_text
 from attnix.toolchain import conda, pypi
 from attnix.toolchain.lock import Lock, describe_changes, format_lock, read_lock
@@ -83,5 +84,4 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--folder", type=Path, default=NIX_FOLDER, help="where toolchains.toml is (default: nix/)"
     )
-    args = parser.parse_args(argv)
-    return run_command(lambda: update(args.names, args.folder, check=args.check))
+    return run(parser, argv, lambda args: update(args.names, args.folder, check=args.check))

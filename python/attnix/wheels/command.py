@@ -1,40 +1,27 @@
-"""What the finder and the updater share: their flags, and how they start and end."""
+"""What the finder and the updater share: their flags and their warnings."""
 
 from __future__ import annotations
 
-import io
-import os
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
 
-from attnix.errors import run_command
+from attnix.cli import flag_type, parse_seconds, run
 from attnix.wheels import spellings
 from attnix.wheels.index import INDEX_URL
-from attnix.wheels.target import PLATFORMS
+from attnix.wheels.target import PLATFORMS, Target
 
-T = TypeVar("T")
+__all__ = [
+    "add_shared_flags",
+    "flag_type",
+    "idle_flags",
+    "names_a_target",
+    "parse_seconds",
+    "run",
+    "warn",
+]
 
 _TARGET_FLAGS = ("python", "torch", "toolkit", "os_arch", "glibc", "sm", "fa", "fa3", "loose_cuda")
-
-
-def flag_type(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """Make argparse show the message of a parser's `ValueError`."""
-
-    def convert(text: str) -> T:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise ArgumentTypeError(str(error)) from None
-
-    return convert
-
-
-def parse_seconds(text: str) -> float:
-    if not 0 < float(text) <= 86400:
-        raise ValueError(f"{text} is not a number of seconds above 0 and within a day")
-    return float(text)
 
 
 def add_shared_flags(parser: ArgumentParser, defaults: str) -> None:
@@ -64,7 +51,7 @@ def add_shared_flags(parser: ArgumentParser, defaults: str) -> None:
         type=flag_type(parse_seconds),
         default=30.0,
         metavar="SECONDS",
-        help="how long a server may stay silent (default: 30)",
+        help="how long a server may stay silent; a request may take ten times that (default: 30)",
     )
 
 
@@ -72,26 +59,16 @@ def names_a_target(flags: Namespace) -> bool:
     return any(getattr(flags, name) for name in _TARGET_FLAGS)
 
 
+def idle_flags(flags: Namespace, target: Target) -> list[str]:
+    """A warning for each flag that means nothing for this target."""
+    meanings = {"glibc": target.platform, "sm": target.toolkit}
+    return [
+        f"--{name} has no effect for {why}"
+        for name, why in meanings.items()
+        if getattr(flags, name) and not getattr(target, name)
+    ]
+
+
 def warn(messages: Iterable[str]) -> None:
     for message in messages:
         print(f"warning: {message}", file=sys.stderr)
-
-
-def run(
-    parser: ArgumentParser, argv: Sequence[str] | None, body: Callable[[Namespace], int]
-) -> int:
-    """Parse the flags, run a command's body and return its exit code."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A path or a library's message may not fit the code page of a Windows pipe.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        flags = parser.parse_args(argv)
-        code = run_command(lambda: body(flags))
-        sys.stdout.flush()
-    except SystemExit as stop:
-        return int(stop.code or 0)
-    except BrokenPipeError:
-        # The reader, such as `head`, has left. Python flushes once more as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    return code

@@ -15,9 +15,7 @@ except ImportError:
             from pip._vendor.packaging.utils import parse_wheel_filename
             from pip._vendor.packaging.version import Version
         except ImportError:
-            raise SystemExit(
-                "error: this Python has neither packaging nor pip; "
-                "run `python -m ensurepip` or `uv pip install packaging`"
-            ) from None
+            message = "this Python has neither packaging nor pip"
+            raise ModuleNotFoundError(message, name="packaging") from None
 
 __all__ = ["Version", "cpython_tags", "parse_tag", "parse_wheel_filename"]
