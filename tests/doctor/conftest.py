@@ -52,6 +52,11 @@ class Site:
         return path
 
 
+@pytest.fixture(autouse=True)
+def _this_python(monkeypatch):
+    monkeypatch.delenv("ATTNIX_PYTHON", raising=False)
+
+
 @pytest.fixture
 def site(tmp_path, monkeypatch):
     folder = tmp_path / "site"

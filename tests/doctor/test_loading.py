@@ -66,12 +66,11 @@ def assert_fails(doctor, cause, words):
     ],
     ids=["c10", "Ss-in-a-name", "stable-abi", "same-c++-abi"],
 )
-def test_another_torch(doctor, extension, declaration, call):
+def test_another_torch(doctor, empty_environment, extension, declaration, call):
     extension(declaration, call)
     row = assert_fails(doctor, "torch", "another torch than 2.13.0+cu130")
     assert "undefined symbol" in row["message"]
-    assert "attnix find-wheel --python 3." in row["fix"]
-    assert "--torch 2.13 --cuda 13.0" in row["fix"]
+    assert f"`attnix find-wheel --interpreter '{empty_environment}/bin/python'`" in row["fix"]
 
 
 def test_a_build_label_names_the_other_torch(doctor, site, extension):
@@ -154,6 +153,35 @@ def test_a_native_crash_is_a_row_and_the_rest_follow(doctor, site, extension):
 def test_broken_python(doctor, site, source, cause, words):
     site.write("flash_attn/__init__.py", source)
     assert_fails(doctor, cause, words)
+
+
+NO_COMPILER = "Failed to find C compiler. Please specify via CC environment variable."
+COMPILE = "import os, subprocess; subprocess.check_call([os.environ['CC'], 'cuda_utils.c'])"
+
+
+@pytest.mark.parametrize(
+    ("source", "compiler", "words", "fix"),
+    [
+        (f"raise RuntimeError({NO_COMPILER!r})", None, "none is found", "set CC"),
+        (COMPILE, None, "my-compiler does not start", "set CC"),
+        (COMPILE, "fatal error: Python.h: No such file or directory", "no Python.h", "python3-dev"),
+        (COMPILE, "ld: cannot find -lcuda", "my-compiler fails", "set CC"),
+    ],
+    ids=["absent", "wrong CC", "no headers", "fails"],
+)
+def test_triton_without_a_c_compiler(site, monkeypatch, source, compiler, words, fix):
+    monkeypatch.setenv("CC", str(site.folder / "my-compiler"))
+    if compiler:
+        site.write("my-compiler", f"#!/bin/sh\necho '{compiler}' >&2\nexit 1")
+        (site.folder / "my-compiler").chmod(0o755)
+    site.light_torch()
+    site.write("sageattention.py", source)
+    # A label that does not fit must not take the blame.
+    site.record("sageattention", "2.2.0+cu128torch2.9")
+    (library,) = parse_libraries("sageattention")
+    row = diagnose(library, Machine(sys.executable, "3.12.0", torch="2.13.0"), sys.executable, 60)
+    assert row.cause == "compiler" and "Triton needs a C compiler" in row.detail
+    assert words in row.detail and fix in row.fix and (compiler or "") in row.message
 
 
 def test_a_hang(site):

@@ -23,7 +23,7 @@ def test_missing_libraries_come_with_a_command(doctor, site, tmp_path, monkeypat
     result = doctor("--json")
     assert (result.code, list(result.libraries)) == (0, NAMES)
     assert {row["status"] for row in result.libraries.values()} == {"missing"}
-    commands = ["pip install", "find-wheel --python", "find-wheel --fa3", "nix develop"]
+    commands = ["-m pip install", "find-wheel --interpreter", "find-wheel --fa3", "nix develop"]
     assert all(c in row["fix"] for c, row in zip(commands, result.libraries.values(), strict=True))
 
 
@@ -92,6 +92,32 @@ def test_require(doctor, site):
     result = doctor("--json", "--require", "Flash_Attn,fa3", "--require", "sage")
     assert (result.code, list(result.libraries)) == (1, NAMES)
     assert "flash-attn (untested), flash-attn-3 (missing), sageattention (missing)" in result.err
+
+
+def test_the_variable_names_the_python_and_each_pip_is_its_own(
+    run_doctor, site, empty_environment, monkeypatch
+):
+    python = empty_environment / "bin/python"
+    monkeypatch.setenv("PYTHONPATH", str(site.folder))
+    monkeypatch.setenv("ATTNIX_PYTHON", str(python))
+    site.light_torch(gpu=True)
+    site.write("flash_attn.py", "import einops")
+    result = run_doctor("--json")
+    assert result.machine["executable"] == str(python)
+    for row in (
+        result.libraries["paged_attention"],
+        result.libraries["flash-attn"],
+        result.fallback,
+    ):
+        assert row["fix"].startswith(f"`'{python}' -m pip install ")
+
+
+def test_a_python_that_does_not_start_is_named_with_what_chose_it(run_doctor, monkeypatch):
+    monkeypatch.setenv("ATTNIX_PYTHON", "~no-such-user/python")
+    for flags, origin in (([], "ATTNIX_PYTHON"), (["--python", ""], "--python")):
+        result = run_doctor(*flags)
+        (line,) = result.err.splitlines()
+        assert result.code == 2 and f"{origin} needs a working Python" in line
 
 
 def test_bad_usage(run_doctor, tmp_path):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from attnix.wheels import machine_probe
+from attnix.probes import machine
 from wheels.upstream import fa2
 
 WHEELS = [fa2(label="cu128torch2.8", abi="cp312")]
@@ -36,12 +36,12 @@ def torch(version="2.8.0+cu128", cuda="12.8", hip=None, gpus=((9, 0),)):
 
 @pytest.fixture
 def detect(find, tmp_path, monkeypatch):
-    def detect(source=None, flags="", **system):
+    def detect(source=None, flags="", wheels=WHEELS, **system):
         (tmp_path / "torch.py").write_text(source or torch())
         monkeypatch.setenv("PYTHONPATH", str(tmp_path))
         monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-        monkeypatch.setattr(machine_probe, "system_facts", lambda: LINUX | system)
-        result = find(WHEELS, f"--json {flags}")
+        monkeypatch.setattr(machine, "system_facts", lambda: LINUX | system)
+        result = find(wheels, f"--json {flags}")
         target = result.json["target"] or {}
         result.target = " ".join(str(value) for value in target.values() if value)
         return result
@@ -50,7 +50,7 @@ def detect(find, tmp_path, monkeypatch):
 
 
 def test_facts_of_this_system():
-    facts = machine_probe.system_facts()
+    facts = machine.system_facts()
     assert facts["python"].startswith("{}.{}.".format(*sys.version_info))
     assert (facts["glibc"] or "") == (platform.libc_ver()[1] if sys.platform == "linux" else "")
 
@@ -75,6 +75,41 @@ def test_facts_of_this_system():
 )
 def test_flags_override_what_is_detected(detect, flags, system, expected):
     assert detect(flags=flags, **system).target == f"flash_attn {expected}"
+
+
+@pytest.mark.parametrize(
+    ("version", "cuda", "label", "cxx11_abi", "flags", "warns"),
+    [
+        ("2.5", "12.4", "cu124", True, "", True),
+        ("2.5", "12.4", "cu124", False, "", False),
+        ("2.5", "12.6", "cu126", True, "", True),
+        ("2.6", "12.4", "cu124", True, "--torch 2.6", True),
+        ("2.6", "12.4", "cu124", False, "", False),
+        ("2.6", "12.6", "cu126", True, "", False),
+        ("2.6", "12.6", "cu126", False, "", True),
+        ("2.6", "12.6", "cu124", True, "--loose-cuda", True),
+        ("2.7", "11.8", "cu118", True, "", False),
+        ("2.7", "11.8", "cu118", False, "", True),
+    ],
+)
+def test_a_torch_with_another_cxx_abi_than_pips(
+    detect, version, cuda, label, cxx11_abi, flags, warns
+):
+    source = torch(version, cuda) + f"_C = SimpleNamespace(_GLIBCXX_USE_CXX11_ABI={cxx11_abi})"
+    result = detect(source, flags, [fa2(label=f"{label}torch{version}", abi="cp312")])
+    lines = [line for line in result.json["warnings"] if "ABI" in line]
+    assert (result.code, len(lines)) == (0, warns)
+    for line in lines:
+        assert f"_GLIBCXX_USE_CXX11_ABI={not cxx11_abi:d}" in line and "will fail" in line
+        assert f"install torch {version}" in line and "from source" in line
+
+
+def test_the_cxx_abi_counts_on_linux_and_for_the_installed_torch_alone(detect):
+    source = f"{torch(gpus=[])}_C = SimpleNamespace(_GLIBCXX_USE_CXX11_ABI=False)"
+    windows = [fa2(label="cu128torch2.8", abi="cp312", platform="win_amd64")]
+    assert detect(source, "", windows, system="Windows", machine="win-amd64").json["warnings"] == []
+    other = [fa2(label="cu128torch2.9", abi="cp312")]
+    assert detect(source, "--torch 2.9", other).json["warnings"] == []
 
 
 def test_rocm_has_no_sm(detect):

@@ -74,6 +74,18 @@ def test_rocm(find):
         assert (result.json["target"]["rocm"], result.json["target"]["cuda"]) == ("7.2", None)
 
 
+def test_the_nearest_targets_keep_to_the_gpus_maker(find):
+    rocm, cuda = fa2(label="rocm7.2torch2.14", abi="cp311"), fa2(label="cu130torch2.9", abi="cp311")
+    query = "--python 3.12 --torch 2.8 --os-arch linux_x86_64"
+    out = find([fa2(), rocm], f"{query} --rocm 6.4").out
+    assert "--python 3.11 --torch 2.14 --rocm 7.2" in out and "cuda" not in out.lower()
+    out = find([fa2(label="rocm7.2torch2.8"), cuda], f"{query} --cuda 12.8").out
+    assert "--python 3.11 --torch 2.9 --cuda 13.0" in out and "rocm" not in out.lower()
+    result = find([fa2()], f"{query} --rocm 7.2 --sm 90")
+    assert result.out.endswith("No wheel fits: the index has no flash_attn wheel for ROCm.\n")
+    assert "--sm has no effect for ROCm 7.2" in result.out
+
+
 def test_order_of_preference(find):
     ranked = [
         fa2(version, label=f"cu{cuda}torch2.8", platform=platform, release=release)
@@ -114,6 +126,8 @@ def test_a_plain_wheel_shares_the_floor_of_its_twin_in_any_release(find):
         (fa2(label="cu126torch2.8"), "--cuda 12.6 --sm 120", ["SM120"]),
         (fa2(), "--torch 2.8.0+cu126", ["torch was built for CUDA 12.6"]),
         (fa2(), "--torch 2.8.0.dev20250501", ["not a release"]),
+        (fa2(label="cu128torch2.5"), "--torch 2.5", ["conda, NGC or nixpkgs"]),
+        (fa2(platform="win_amd64"), "--os-arch win_amd64", ["--glibc has no effect"]),
     ],
 )
 def test_warnings(find, wheel, flags, topics):
@@ -130,7 +144,7 @@ def test_text_runs_from_the_target_to_the_pip_line(find):
     )
     assert [line.split()[0] for line in lines[2:4]] == ["2.8.3", "2.6.3"]
     assert "Flash-Attention 3 fits: pass --fa3" in result.out
-    assert lines[-1] == f"pip install {DOWNLOADS}/{fa2()}"
+    assert lines[-1].endswith(f" -m pip install {DOWNLOADS}/{fa2()}")
     assert "odd.whl" in result.err
     assert result.out.isascii()
     assert "Flash-Attention 3" not in find([fa2(), fa3()], f"{QUERY} --sm 89").out

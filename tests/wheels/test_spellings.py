@@ -62,7 +62,9 @@ def test_ambiguous_text_is_refused_with_examples(kind):
             getattr(spellings, f"parse_{kind}")(text)
 
 
-@pytest.mark.parametrize("module", ["wheels.spellings", "wheels.wheel", "doctor.libraries"])
+@pytest.mark.parametrize(
+    "module", ["wheels.spellings", "wheels.wheel", "doctor.libraries", "probes.interpreter"]
+)
 def test_docstring_examples(module):
     result = doctest.testmod(importlib.import_module(f"attnix.{module}"))
     assert result.attempted and not result.failed

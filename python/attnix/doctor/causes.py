@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ _NO_CODE = re.compile(
     r"|Unsupported CUDA architecture|SM\d+ kernel is not available|tensors on \w+ need its",
     re.IGNORECASE,
 )
+_CANNOT_START = re.compile(r"^(?:FileNotFound|Permission)Error: \[Errno \d+\] .*: '(.+)'$", re.M)
+_FAILED_PROGRAM = re.compile(r"CalledProcessError: Command '\['([^']+)'.*\.c'")
+_COMPILER = re.compile(r"(?:.*[/-])?(?:cc|gcc|clang)(?:-[\d.]+)?")
 # The parts of a mangled name that hold digits, the old `std::string`, and a length before a name.
 _MANGLED_PART = re.compile(r"[ST][0-9A-Z]*_|L[a-z]n?\d+E|[CD]\d|(Ss)|(\d+)")
 
@@ -49,6 +53,23 @@ def label_mismatch(version: str | None, machine: Machine) -> Cause | None:
     if label[2].split(".") != machine.torch.split(".")[:2]:
         return Cause("torch", f"it was built for torch {label[2]}, and this is {machine.torch}")
     return _cuda_major(label[1], machine) if label[1] and machine.cuda else None
+
+
+def _compiler(message: str, machine: Machine) -> Cause | None:
+    """Triton compiles a small C module when it first runs."""
+    needs, fix = "Triton needs a C compiler", "install gcc or clang, or set CC to one"
+    if "Failed to find C compiler" in message:
+        return Cause("compiler", f"{needs}, and none is found", fix)
+    program = _CANNOT_START.search(message)
+    if program and (program[1] == os.environ.get("CC") or _COMPILER.fullmatch(program[1])):
+        return Cause("compiler", f"{needs}, and {program[1]} does not start", fix)
+    if not (program := _FAILED_PROGRAM.search(message)):
+        return None
+    if re.search(r"Python\.h(?:: No such file|' file not found)", message):
+        fix = f"install the headers of Python {machine.python}, as in `apt install python3-dev`"
+        return Cause("compiler", f"{needs}, and {program[1]} finds no Python.h", fix)
+    fix = "mend what it reports, or set CC to another"
+    return Cause("compiler", f"{needs}, and {program[1]} fails", fix)
 
 
 def _system_library(message: str, machine: Machine) -> Cause | None:
@@ -131,7 +152,8 @@ def _missing_module(message: str, machine: Machine) -> Cause | None:
         return Cause("python", f"its part {name} is absent, or built for another Python")
     if name.startswith("torch."):
         return Cause("torch", f"it was written for another torch than {machine.torch}")
-    return Cause("dependency", f"it needs {name}", f"`pip install {name.partition('.')[0]}`")
+    fix = f"`{machine.pip} install {name.partition('.')[0]}`"
+    return Cause("dependency", f"it needs {name}", fix)
 
 
 def _gpu(message: str, machine: Machine) -> Cause | None:
@@ -151,6 +173,7 @@ def _windows(message: str, _: Machine) -> Cause | None:
 
 
 _RULES: tuple[Callable[[str, Machine], Cause | None], ...] = (
+    _compiler,
     _system_library,
     _missing_library,
     _undefined_symbol,

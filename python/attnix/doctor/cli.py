@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import json
-import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 
+from attnix.cli import flag_type, parse_seconds, run
 from attnix.doctor.diagnose import Row, Status, diagnose
 from attnix.doctor.libraries import LIBRARIES, SDPA, parse_libraries
 from attnix.doctor.machine import Machine, examine_machine
 from attnix.errors import AttnixError
-from attnix.wheels.command import flag_type, parse_seconds, run
+from attnix.probes.interpreter import choose_interpreter
 
 _FALLBACK = "torch.nn.functional.scaled_dot_product_attention"
 _NAME_WIDTH = 17
@@ -36,10 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument(
         "--python",
-        type=_interpreter,
-        default=sys.executable,
+        "--interpreter",
         metavar="PATH",
-        help="the application's Python or its virtual environment (default: this Python)",
+        help="the Python or environment to examine (default: ATTNIX_PYTHON, else this Python)",
     )
     parser.add_argument(
         "--timeout",
@@ -51,26 +49,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     return run(parser, argv, _doctor)
 
 
-def _interpreter(text: str) -> str:
-    path = Path(text).expanduser()
-    for inside in ("bin/python", "Scripts/python.exe", "python.exe"):
-        if (path / inside).is_file():
-            return str(path / inside)
-    return str(path) if text.startswith("~") else text
-
-
 def _doctor(flags: Namespace) -> int:
     def show(*lines: str) -> None:
         if not flags.json:
             print("\n".join(lines), flush=True)
 
-    machine = examine_machine(flags.python, flags.timeout)
+    python = choose_interpreter(flags.python, "--python")
+    machine = examine_machine(python, flags.timeout)
     show(*(f"{name:{_NAME_WIDTH}}{text}" for name, text in machine.describe().items()), "")
     rows = {}
     for library in LIBRARIES:
-        rows[library.name] = diagnose(library, machine, flags.python, flags.timeout)
+        rows[library.name] = diagnose(library, machine, python.command, flags.timeout)
         show(*_format_row(rows[library.name]))
-    fallback = _fallback(machine, flags)
+    fallback = _fallback(machine, python.command, flags.timeout)
     show("", f"Without these, an application falls back to torch's SDPA ({_FALLBACK}).")
     if machine.device or not machine.torch:
         show(*_format_row(fallback))
@@ -88,12 +79,12 @@ def _doctor(flags: Namespace) -> int:
     return 0
 
 
-def _fallback(machine: Machine, flags: Namespace) -> Row:
+def _fallback(machine: Machine, python: str, timeout: float) -> Row:
     if machine.torch and not machine.device:
         detail = "on cpu, where it is the reference"
         return Row("SDPA", Status.WORKING, detail, machine.torch, device="cpu")
     # A torch that is older than the GPU has no code for it either.
-    return replace(diagnose(SDPA, machine, flags.python, flags.timeout), name="SDPA")
+    return replace(diagnose(SDPA, machine, python, timeout), name="SDPA")
 
 
 def _format_row(row: Row) -> list[str]:

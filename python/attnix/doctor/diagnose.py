@@ -12,7 +12,7 @@ from attnix.doctor import kernel_probe
 from attnix.doctor.causes import Cause, find_cause, label_mismatch
 from attnix.doctor.libraries import Library
 from attnix.doctor.machine import Machine
-from attnix.wheels.child import Outcome, run_child
+from attnix.probes.child import Outcome, run_child
 
 
 class Status(str, Enum):
@@ -80,6 +80,9 @@ def _failure(library: Library, machine: Machine, outcome: Outcome) -> Row:
     stage, version = facts.get("stage"), facts.get("version")
     # Some libraries print CUDA's error and exit.
     message: str = facts.get("error") or outcome.output
+    if "CalledProcessError" in facts.get("error", ""):
+        # The program's own complaint, such as a compiler's, went to the output.
+        message = f"{message}\n{outcome.output}".strip()
     row = partial(Row, library.name, version=version, message=message or None)
     if stage == "run" and ("out of memory" in message or "busy or unavailable" in message):
         return row(Status.UNTESTED, "it imports, but the GPU is full or busy")

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 from attnix.doctor.machine import Machine
+from attnix.probes.interpreter import shell_word
 
 
 @dataclass(frozen=True)
@@ -20,14 +21,8 @@ class Library:
     devices: tuple[str, ...] = ("cuda",)
 
     def install_command(self, machine: Machine) -> str:
-        """How to get a build that fits. The finder is told of the Python that was examined."""
-        target = ""
-        if machine.torch and machine.cuda:
-            python = ".".join(machine.python.split(".")[:2]) + "t" * machine.free_threaded
-            torch = ".".join(machine.torch.split(".")[:2])
-            target = f" --python {python} --torch {torch} --cuda {machine.cuda}"
-            target += "".join(f" --sm {gpu['sm']}" for gpu in machine.gpus[:1])
-        return self.install.format(target=target)
+        """How to get a build that fits the Python that was examined."""
+        return self.install.format(python=shell_word(machine.executable), pip=machine.pip)
 
 
 LIBRARIES = (
@@ -35,20 +30,20 @@ LIBRARIES = (
         "paged_attention",
         aliases=("paged",),
         modules=("paged_attention",),
-        install="`pip install .` in a clone of attnix",
+        install="`{pip} install .` in a clone of attnix",
         devices=("cpu", "cuda", "mps"),
     ),
     Library(
         "flash-attn",
         aliases=("flash-attn-2", "flash-attention", "flash-attention-2", "fa2"),
         modules=("flash_attn",),
-        install="`attnix find-wheel{target}`, then the line that it prints",
+        install="`attnix find-wheel --interpreter {python}`, then the line that it prints",
     ),
     Library(
         "flash-attn-3",
         aliases=("flash-attention-3", "flash_attn_interface", "fa3"),
         modules=("flash_attn_interface", "flash_attn_3.flash_attn_interface"),
-        install="`attnix find-wheel --fa3{target}`, then the line that it prints",
+        install="`attnix find-wheel --fa3 --interpreter {python}`, then the line that it prints",
     ),
     Library(
         "sageattention",
@@ -64,7 +59,7 @@ SDPA = Library(
     "torch",
     aliases=(),
     modules=("torch",),
-    install="`pip install --upgrade torch`",
+    install="`{pip} install --upgrade torch`",
     devices=("cuda", "mps"),
 )
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from attnix.errors import UsageError
-from attnix.wheels.child import run_child
-from attnix.wheels.detect import MACHINE_PROBE
+from attnix.probes.child import run_child
+from attnix.probes.interpreter import Interpreter, examine, shell_word
 
 _DRIVER_PROBE = Path(__file__).with_name("driver_probe.py")
 
@@ -46,6 +45,11 @@ class Machine:
         return f"ROCm (HIP {self.hip})" if self.hip else "neither CUDA nor ROCm"
 
     @property
+    def pip(self) -> str:
+        """The pip of this Python, which a bare `pip` may not be."""
+        return f"{shell_word(self.executable)} -m pip"
+
+    @property
     def gpu_name(self) -> str:
         return ", ".join(map(_name, self.gpus[:1])) or "none"
 
@@ -77,19 +81,14 @@ class Machine:
         }
 
 
-def examine_machine(python: str, timeout: float) -> Machine:
+def examine_machine(python: Interpreter | str, timeout: float) -> Machine:
     """Ask `python` about itself, in two processes so that one crash does not hide the rest."""
-    try:
-        outcome = run_child(python, MACHINE_PROBE, timeout=timeout)
-    except OSError as error:
-        raise UsageError(f"cannot start {python}: {error.strerror}; check --python") from None
-    facts = outcome.facts
-    if "python" not in facts:
-        cause = outcome.crash or "gave no answer"
-        raise UsageError(f"{python} {cause}; --python needs a working Python 3.9 or newer")
-    if outcome.crash:
-        facts["gpu_error" if "torch" in facts else "torch_error"] = f"it {outcome.crash}"
-    facts |= run_child(python, _DRIVER_PROBE, timeout=timeout).facts
+    if isinstance(python, str):
+        python = Interpreter(python, "--python")
+    facts = examine(python, timeout)
+    if "crash" in facts:
+        facts["gpu_error" if "torch" in facts else "torch_error"] = f"it {facts['crash']}"
+    facts |= run_child(python.command, _DRIVER_PROBE, timeout=timeout).facts
     return Machine(**{f.name: facts[f.name] for f in fields(Machine) if f.name in facts})
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from attnix.wheels.compat import Version
 from attnix.wheels.target import FA2, Minor, Target
-from attnix.wheels.wheel import Wheel
+from attnix.wheels.wheel import Build, Wheel
 
 _NIGHTLY_BUILDS = {("v0.2.0", Minor(2, 8)), ("v0.2.1", Minor(2, 8)), ("v0.4.15", Minor(2, 9))}
 
@@ -20,10 +20,34 @@ def nightly_caveat(wheel: Wheel) -> Iterator[str]:
         )
 
 
+def _has_cxx11_abi(build: Build) -> bool:
+    """A wheel has the C++ ABI of pip's torch, which changed with 2.6 for CUDA 12.6 and 2.7."""
+    if build.torch == (2, 6):
+        return build.toolkit.kind == "cuda" and build.toolkit.version >= (12, 6)
+    return build.torch > (2, 6)
+
+
+def _abi_caveat(build: Build, target: Target) -> Iterator[str]:
+    built = _has_cxx11_abi(build)
+    if not build.platform.startswith("linux") or target.cxx11_abi == built:
+        return
+    has = f"the wheel has the C++ ABI of pip's torch (_GLIBCXX_USE_CXX11_ABI={built:d})"
+    variant = " for CUDA 12.6" if built and build.torch == (2, 6) else ""
+    way_out = f"install torch {build.torch}{variant} with pip, or build flash-attn from source"
+    if target.cxx11_abi is not None:
+        yield (
+            f"{has} and your torch has the other ({target.cxx11_abi:d}), "
+            f"so it will fail with 'undefined symbol'; {way_out}"
+        )
+    elif not built:
+        yield f"{has}; if yours is from conda, NGC or nixpkgs and has the other, {way_out}"
+
+
 def caveats(wheel: Wheel, target: Target) -> Iterator[str]:
     """What to know before installing a wheel."""
     build = wheel.build
     yield from nightly_caveat(wheel)
+    yield from _abi_caveat(build, target)
     if build.toolkit != target.toolkit:
         yield f"the wheel was built for {build.toolkit}, not {target.toolkit}"
     if build.is_plain_linux:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 from attnix.errors import AttnixError
-from attnix.wheels import machine_probe
+from attnix.probes.interpreter import MACHINE_PROBE, choose_interpreter, examine
+from attnix.wheels.command import idle_flags
 from attnix.wheels.spellings import (
     TorchBuild,
     parse_cuda,
@@ -19,7 +18,7 @@ from attnix.wheels.spellings import (
 )
 from attnix.wheels.target import FA2, FA3, Minor, Python, Target, Toolkit
 
-MACHINE_PROBE = Path(machine_probe.__file__)
+__all__ = ["MACHINE_PROBE", "Unsupported", "detect_target", "is_examined", "machine_facts"]
 
 _PLATFORMS = {
     ("Linux", "x86_64"): "linux_x86_64",
@@ -34,22 +33,32 @@ class Unsupported(AttnixError):
     """No prebuilt wheel can fit this machine."""
 
 
-def detect_target(flags: Namespace) -> tuple[Target, list[str]]:
+def machine_facts(flags: Namespace) -> dict[str, Any]:
+    """Ask the chosen Python about itself, and about its torch unless flags say it all."""
+    python = choose_interpreter(getattr(flags, "interpreter", None), "--interpreter")
+    return examine(python, _IMPORT_SECONDS, torch=_needs_torch(flags))
+
+
+def detect_target(
+    flags: Namespace, facts: dict[str, Any] | None = None
+) -> tuple[Target, list[str]]:
     """Return the target, and warnings about how it was found."""
-    system = machine_probe.system_facts()
-    python = flags.python or _python(system)
-    platform = flags.os_arch or _platform(system, flags.glibc)
-    is_this_system = platform == _PLATFORMS.get((system["system"], system["machine"]))
-    glibc = parse_glibc(system["glibc"]) if is_this_system and system["glibc"] else None
+    facts = facts or machine_facts(flags)
+    python = flags.python or _python(facts)
+    platform = flags.os_arch or _platform(facts, flags.glibc)
+    is_this_system = platform == _PLATFORMS.get((facts["system"], facts["machine"]))
+    glibc = parse_glibc(facts["glibc"]) if is_this_system and facts["glibc"] else None
 
     torch: TorchBuild | None = flags.torch
     toolkit: Toolkit | None = flags.toolkit or (torch and torch.toolkit)
     sm: int | None = flags.sm
     warnings: list[str] = []
-    if torch is None or not (toolkit or torch.cpu_only):
-        facts = _import_torch()
+    cxx11_abi = None
+    if torch is None or _needs_torch(flags):
         installed = _installed_torch(facts)
         torch, toolkit = torch or installed, toolkit or installed.toolkit
+        if is_this_system and torch.version == installed.version:
+            cxx11_abi = facts.get("cxx11_abi")
         if sm is None and toolkit and toolkit.kind == "cuda":
             sm = _first_gpu(facts, warnings)
     if toolkit is None:
@@ -72,8 +81,21 @@ def detect_target(flags: Namespace) -> tuple[Target, list[str]]:
         package=FA3 if flags.fa3 else FA2,
         version=flags.fa,
         loose_cuda=flags.loose_cuda,
+        cxx11_abi=cxx11_abi,
     )
-    return target, warnings
+    return target, warnings + idle_flags(flags, target)
+
+
+def is_examined(target: Target, facts: dict[str, Any]) -> bool:
+    """Whether the examined Python is the target's, which flags may have made another."""
+    try:
+        return (target.python, target.platform) == (_python(facts), _platform(facts, None))
+    except Unsupported:
+        return False
+
+
+def _needs_torch(flags: Namespace) -> bool:
+    return not (flags.torch and (flags.toolkit or flags.torch.toolkit or flags.torch.cpu_only))
 
 
 def _python(system: dict[str, Any]) -> Python:
@@ -100,23 +122,15 @@ def _platform(system: dict[str, Any], named_glibc: Minor | None) -> str:
     )
 
 
-def _import_torch() -> dict[str, Any]:
-    # Queries that name their torch need not pay for these imports.
-    from attnix.wheels.child import run_child
-
-    outcome = run_child(sys.executable, MACHINE_PROBE, timeout=_IMPORT_SECONDS)
-    facts = outcome.facts
-    if "torch_missing" in facts:
-        raise Unsupported(f"torch is not installed for {sys.executable}; install it, {_NAME_TORCH}")
-    if "torch" not in facts:
-        cause = facts.get("torch_error") or f"it {outcome.crash or 'ended the process'}"
-        raise Unsupported(f"torch cannot be imported ({cause}); reinstall it, {_NAME_TORCH}")
-    if outcome.crash:
-        facts["gpu_error"] = f"torch {outcome.crash}"
-    return facts
-
-
 def _installed_torch(facts: dict[str, Any]) -> TorchBuild:
+    if "torch_missing" in facts:
+        raise Unsupported(
+            f"torch is not installed for {facts['executable']}; install it, "
+            f"pass another Python as --interpreter, {_NAME_TORCH}"
+        )
+    if "torch" not in facts:
+        cause = facts.get("torch_error") or f"it {facts.get('crash', 'ended the process')}"
+        raise Unsupported(f"torch cannot be imported ({cause}); reinstall it, {_NAME_TORCH}")
     try:
         build = parse_torch(facts["torch"])
         toolkit = None
@@ -131,8 +145,8 @@ def _installed_torch(facts: dict[str, Any]) -> TorchBuild:
 
 
 def _first_gpu(facts: dict[str, Any], warnings: list[str]) -> int | None:
-    if "gpu_error" in facts:
-        warnings.append(f"the GPU is unknown ({facts['gpu_error']}); --sm names it")
+    if cause := f"torch {facts['crash']}" if "crash" in facts else facts.get("gpu_error"):
+        warnings.append(f"the GPU is unknown ({cause}); --sm names it")
     sms: list[int] = [gpu["sm"] for gpu in facts.get("gpus", []) if gpu["sm"]]
     if len(set(sms)) > 1:
         listed = ", ".join(f"SM{sm}" for sm in dict.fromkeys(sms))

@@ -22,7 +22,9 @@ _MAX_NEAREST = 8
 
 def explain_miss(index: Index, target: Target) -> list[str]:
     """Lines that name the failed condition and the ways out."""
-    builds = list({wheel.build.file: wheel.build for wheel in index.wheels}.values())
+    # No change of packages makes an AMD GPU run CUDA, or the reverse.
+    same_kind = (w.build for w in index.wheels if w.build.toolkit.kind == target.toolkit.kind)
+    builds = list({build.file: build for build in same_kind}.values())
     failed, candidates = _failed_condition(index, builds, target)
     lines = [f"No wheel fits: {_describe(failed, index, candidates, target)}."]
     if nearest := _nearest(index, builds, target, failed):
@@ -58,7 +60,7 @@ def _failed_condition(index: Index, builds: list[Build], target: Target) -> tupl
 
 def _describe(field: str, index: Index, builds: list[Build], target: Target) -> str:
     if field == "package":
-        return f"the index has no {target.package} wheel"
+        return f"the index has no {target.package} wheel for {target.toolkit.name}"
     if field == "sm":
         needs = (
             "holds code for SM8x and SM90 only" if target.package == FA3 else "needs SM80 or newer"
@@ -127,10 +129,8 @@ def _position(value: object) -> float:
     """A place on a line, on which the next minor version is one away."""
     if isinstance(value, Minor):
         return value.major * 20 + value.minor
-    if isinstance(value, Python):
+    if isinstance(value, (Python, Toolkit)):
         return _position(value.version)
-    if isinstance(value, Toolkit):
-        return _position(value.version) + (1000 if value.kind == "rocm" else 0)
     if isinstance(value, Version):
         return value.major * 20 + value.minor + value.micro / 10 + (value.post or 0) / 100
     return 0

@@ -43,7 +43,11 @@ class Toolkit(NamedTuple):
     version: Minor
 
     def __str__(self) -> str:
-        return f"{'CUDA' if self.kind == 'cuda' else 'ROCm'} {self.version}"
+        return f"{self.name} {self.version}"
+
+    @property
+    def name(self) -> str:
+        return "CUDA" if self.kind == "cuda" else "ROCm"
 
 
 class Target(NamedTuple):
@@ -59,6 +63,7 @@ class Target(NamedTuple):
     version: Version | None = None
     loose_cuda: bool = False
     manylinux_only: bool = False
+    cxx11_abi: bool | None = None
 
     def __str__(self) -> str:
         parts = [

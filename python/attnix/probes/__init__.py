@@ -1,0 +1,1 @@
+"""Asking a Python about itself and its torch, for the finder and the doctor."""

@@ -1,0 +1,68 @@
+"""The Python that a command examines: which one it is, what it says, and how to name it."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from attnix.errors import UsageError
+from attnix.probes import machine
+
+VARIABLE = "ATTNIX_PYTHON"
+MACHINE_PROBE = Path(machine.__file__)
+
+
+class Interpreter(NamedTuple):
+    """A path or a command. `origin` is the flag or variable that named it, if one did."""
+
+    command: str
+    origin: str | None = None
+
+
+def choose_interpreter(given: str | None, flag: str) -> Interpreter:
+    """The value of `flag`, else of ATTNIX_PYTHON, else this Python. A folder is an environment."""
+    if given is None and not os.environ.get(VARIABLE):
+        return Interpreter(sys.executable)
+    text, origin = (os.environ[VARIABLE], VARIABLE) if given is None else (given, flag)
+    # `Path` would drop a leading `./`, and raise for an unknown user.
+    text = os.path.expanduser(text)  # noqa: PTH111
+    inside = (str(Path(text, name)) for name in ("bin/python", "Scripts/python.exe", "python.exe"))
+    return Interpreter(next(filter(os.path.isfile, inside if text else ()), text), origin)
+
+
+def examine(python: Interpreter, timeout: float, *, torch: bool = True) -> dict[str, Any]:
+    """The facts of `machine.py`, with `crash` if torch ended the process."""
+    if python.origin is None and not torch:
+        return machine.system_facts()
+    # A query that needs no child need not pay for these imports.
+    from attnix.probes.child import run_child
+
+    fix = f"{python.origin or VARIABLE} needs a working Python 3.9 or newer"
+    scope = "torch" if torch else "system"
+    try:
+        outcome = run_child(python.command, MACHINE_PROBE, scope, timeout=timeout)
+    except OSError as error:
+        raise UsageError(f"cannot start {python.command!r}: {error.strerror}; {fix}") from None
+    if "python" not in outcome.facts:
+        said = "".join(f" ({line[:200]!a})" for line in outcome.output.splitlines()[-1:])
+        raise UsageError(f"{python.command!r} {outcome.crash or 'gave no answer'}{said}; {fix}")
+    facts = outcome.facts | ({"crash": outcome.crash} if outcome.crash else {})
+    if python.origin is None:
+        # This process may have been started with flags, such as -s, that a child lacks.
+        return facts | machine.system_facts()
+    return facts | {"executable": facts["executable"] or python.command}
+
+
+def shell_word(path: str, *, windows: bool = os.name == "nt") -> str:
+    """A path as the user would type it in a shell.
+
+    >>> print(shell_word("/a b/python", windows=False), shell_word(r"C:\\R&D\\py", windows=True))
+    '/a b/python' "C:\\R&D\\py"
+    """
+    if windows:
+        return path if re.fullmatch(r"[\w:\\/.~+-]+", path) else f'"{path}"'
+    return shlex.quote(path)
