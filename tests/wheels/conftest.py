@@ -7,6 +7,7 @@ import pytest
 
 from attnix.wheels import find as find_command
 from attnix.wheels import update as update_command
+from attnix.wheels import web
 from wheels.upstream import Server, Upstream, index_text
 
 
@@ -23,6 +24,8 @@ def loopback_only(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", guarded)
     monkeypatch.setenv("no_proxy", ",".join(filter(None, ["127.0.0.1", os.getenv("no_proxy")])))
     monkeypatch.delenv("GITHUB_TOKEN", raising=False)
+    monkeypatch.delenv("ATTNIX_PYTHON", raising=False)
+    monkeypatch.setattr(web, "_RETRY_PAUSES", [0.001 for _ in web._RETRY_PAUSES])
 
 
 @pytest.fixture

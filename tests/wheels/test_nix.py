@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from attnix.errors import AttnixError
+from attnix.wheels import prefetch
 from wheels.upstream import FLAKE, ROOT, fa2, fa3, wheel_bytes
 
 pytestmark = pytest.mark.host
@@ -109,6 +111,23 @@ def test_a_failed_download_is_not_pinned(upstream, server, update, lock, answer,
     result = update()
     assert (result.code, lock.exists()) == (1, False)
     assert message in result.err
+
+
+@pytest.mark.parametrize(
+    ("status", "piece", "timeout", "message"),
+    [(200, 1, 0.02, "timed out"), (200, 2**20, 30, "larger than"), (404, 2**20, 30, "larger than")],
+)
+def test_an_endless_wheel_is_given_up(server, monkeypatch, status, piece, timeout, message):
+    def endless(handler):
+        handler.answer(status, {"Content-Length": 2**40}, b"")
+        for _ in range(1000):
+            server.closing.wait(0.01)
+            handler.wfile.write(b"x" * piece)
+
+    server.routes["/endless.whl"] = endless
+    monkeypatch.setattr(prefetch, "MAX_WHEEL_BYTES", 2**27)
+    with pytest.raises(AttnixError, match=message):
+        prefetch.prefetch(f"{server.url}/endless.whl", "endless.whl", timeout)
 
 
 def evaluate(tmp_path, edit, attribute):

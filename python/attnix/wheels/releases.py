@@ -8,17 +8,22 @@ import os
 import re
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urljoin
 
+from attnix.wheels.command import warn
 from attnix.wheels.sources import Document, SourceError, StatusError, is_web_url, read_source
 from attnix.wheels.wheel import REPOSITORY
 
 API = "https://api.github.com/"
 RELEASES_URL = f"{API}repos/{REPOSITORY}/releases?per_page=100"
+# The maintainer saves the API's reply here every day.
+DAILY_COPY_URL = f"https://raw.githubusercontent.com/{REPOSITORY}/main/docs/data/releases.json"
 
-_NEXT_PAGE = re.compile(r"""<([^<>]+)>[^<]*?\brel="?next\b""")
+_NEXT = r"""\brel\s*=\s*["']?next\b"""
+_NEXT_PAGE = re.compile(rf"<([^<>\s]+)>[^<]*?{_NEXT}", re.IGNORECASE)
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})", re.IGNORECASE)
 _MAX_PAGES = 1000
 
@@ -31,12 +36,30 @@ class Asset:
     hash: str | None
 
 
+class _Unavailable(SourceError):
+    """The API will answer again later."""
+
+
 def sri_hash(sha256: bytes) -> str:
     return f"sha256-{base64.b64encode(sha256).decode()}"
 
 
 def read_assets(source: str, timeout: float) -> dict[str, Asset]:
     """Read every page of releases. Keys are `release/file`."""
+    try:
+        return _read_assets(source, timeout)
+    except _Unavailable as outage:
+        if source != RELEASES_URL:
+            raise
+        try:
+            assets = _read_assets(DAILY_COPY_URL, timeout)
+        except SourceError as error:
+            raise SourceError(f"{outage}. The daily copy fails too: {error}") from None
+        warn([f"{outage}. Using the maintainer's daily copy instead, which may be a day old"])
+        return assets
+
+
+def _read_assets(source: str, timeout: float) -> dict[str, Asset]:
     assets: dict[str, Asset] = {}
     for page in _pages(source, timeout):
         try:
@@ -69,13 +92,25 @@ def _pages(url: str, timeout: float) -> Iterator[Document]:
         except StatusError as error:
             raise _explain(error, bool(authorization)) from None
         yield page
-        link = _NEXT_PAGE.search(page.headers.get("link", ""))
-        if not link:
+        if not re.search(_NEXT, page.headers.get("link", ""), re.IGNORECASE):
             return
-        url = urljoin(page.location, link[1])
-        if not is_web_url(url):
-            raise SourceError(f"{page.location} names {url!a} as its next page, not a web URL")
+        url = _next_page(page)
     raise SourceError(f"the pages of releases never end (at {url!a}); check --releases")
+
+
+def _next_page(page: Document) -> str:
+    header = page.headers["link"]
+    url = ""
+    if link := _NEXT_PAGE.search(header):
+        with suppress(ValueError):
+            url = urljoin(page.location, link[1])
+    if not url or not url.isprintable():
+        raise SourceError(
+            f"{page.location} has a malformed Link header, {header[:200]!a}; check --releases"
+        )
+    if not is_web_url(url):
+        raise SourceError(f"{page.location} names {url!a} as its next page, not a web URL")
+    return url
 
 
 def _explain(error: StatusError, sent_token: bool) -> SourceError:
@@ -85,7 +120,7 @@ def _explain(error: StatusError, sent_token: bool) -> SourceError:
     is_spent = error.headers.get("x-ratelimit-remaining") == "0"
     says_so = is_spent or retry or b"rate limit" in error.body.lower()
     if not (error.status == 429 or (error.status == 403 and says_so)):
-        return error
+        return _Unavailable(str(error)) if error.is_transient else error
     seconds = 60.0
     if retry.isdecimal():
         seconds = float(retry)
@@ -93,11 +128,13 @@ def _explain(error: StatusError, sent_token: bool) -> SourceError:
         seconds = float(reset) - time.time()
     advice = "" if sent_token else ", or set GITHUB_TOKEN to get more than 60 requests an hour"
     minutes = max(1.0, -(-seconds // 60))
-    return SourceError(f"GitHub's API rate limit is used up; retry in {minutes:g} min{advice}")
+    return _Unavailable(f"GitHub's API rate limit is used up; retry in {minutes:g} min{advice}")
 
 
 def _parse_releases(data: Any) -> Iterator[tuple[str, Asset]]:
-    """Read one release or a list of them, nested as `gh api --paginate --slurp` saves it."""
+    """Read one release or a list of them, nested as `gh api --slurp` or the daily copy has it."""
+    if isinstance(data, dict) and "releases" in data:
+        data = data["releases"]
     if isinstance(data, list):
         for item in data:
             yield from _parse_releases(item)

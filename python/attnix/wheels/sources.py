@@ -8,24 +8,20 @@ from typing import NamedTuple
 
 from attnix.errors import AttnixError
 from attnix.files import decode_text
+from attnix.wheels.source_errors import MAX_BYTES, SourceError, StatusError, too_large
 
-MAX_BYTES = 50_000_000
+__all__ = [
+    "MAX_BYTES",
+    "Document",
+    "SourceError",
+    "StatusError",
+    "is_web_url",
+    "local_path",
+    "read_source",
+    "too_large",
+]
 
 _HTML = re.compile(r"\s*(?:<\?xml[^>]*>\s*)?<(?:!doctype\s+html|html|head|body)\b", re.IGNORECASE)
-
-
-class SourceError(AttnixError):
-    """The index or the list of releases cannot be read."""
-
-    exit_code = 3
-
-
-class StatusError(SourceError):
-    """A server answered with an error status. Header names are in lower case."""
-
-    def __init__(self, url: str, status: int, headers: dict[str, str], body: bytes) -> None:
-        super().__init__(f"cannot read {url}: the server answered HTTP {status}")
-        self.status, self.headers, self.body = status, headers, body
 
 
 class Document(NamedTuple):
@@ -36,10 +32,6 @@ class Document(NamedTuple):
 
 def is_web_url(source: str) -> bool:
     return source.lower().startswith(("http://", "https://"))
-
-
-def too_large(source: str) -> SourceError:
-    return SourceError(f"{source} is over the limit of {MAX_BYTES // 10**6} MB; check the address")
 
 
 def read_source(source: str, timeout: float, authorization: str | None = None) -> Document:

@@ -13,11 +13,15 @@ from urllib.parse import quote, urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from attnix import __version__
-from attnix.wheels.sources import MAX_BYTES, SourceError, StatusError, too_large
+from attnix.wheels.budget import Budget, MeteredHandler
+from attnix.wheels.source_errors import MAX_BYTES, SourceError, StatusError, too_large
 
 # A server that trickles bytes never trips the socket's timeout.
-_TIMEOUTS_PER_TRANSFER = 10
-_FAILURES = (OSError, HTTPException, ValueError, zlib.error)
+_TIMEOUTS_PER_REQUEST = 10
+_FAILURES = (OSError, HTTPException, ValueError, OverflowError, zlib.error)
+_RETRY_PAUSES = (1.0, 3.0)
+
+_Reply = tuple[bytes, str, dict[str, str]]
 
 
 class _Redirects(HTTPRedirectHandler):
@@ -32,54 +36,74 @@ class _Redirects(HTTPRedirectHandler):
         request = super().redirect_request(req, fp, min(code, 307), msg, headers, newurl)
         if request:
             request.method = req.get_method()
+        fp.close()  # Or urllib would read the body, however long it is.
         return request
 
     http_error_308 = HTTPRedirectHandler.http_error_307
 
 
-def get(url: str, timeout: float, authorization: str | None) -> tuple[bytes, str, dict[str, str]]:
-    """Make one GET. Return the body, the URL after redirects and the headers."""
+def get(url: str, timeout: float, authorization: str | None) -> _Reply:
+    """GET, and again after a passing failure. Return the body, the last URL and the headers."""
+    budget = Budget(url, _TIMEOUTS_PER_REQUEST * timeout)
+
+    def attempt() -> _Reply:
+        try:
+            with _open(url, "GET", timeout, authorization, budget) as response:
+                return _read_body(response, url), response.url, _headers(response.headers)
+        except HTTPError as error:
+            raise StatusError(url, error.code, _headers(error.headers), _excerpt(error)) from None
+
     try:
-        with _open(url, "GET", timeout, authorization) as response:
-            return _read_body(response, url, timeout), response.url, _headers(response.headers)
-    except HTTPError as error:
-        raise StatusError(url, error.code, _headers(error.headers), _excerpt(error)) from None
+        for pause in _RETRY_PAUSES:
+            try:
+                return budget.run(attempt)
+            except (StatusError, *_FAILURES) as error:
+                if not _is_transient(error) or pause >= budget.seconds_left:
+                    raise
+            time.sleep(pause)
+        return budget.run(attempt)
     except _FAILURES as error:
         raise SourceError(f"cannot read {url}: {_explain(error, timeout)}") from None
 
 
 def is_absent(url: str, timeout: float) -> bool:
     """Whether the server says that there is no such file. No answer is not a no."""
+    budget = Budget(url, _TIMEOUTS_PER_REQUEST * timeout)
     try:
-        _open(url, "HEAD", timeout, None).close()
+        budget.run(lambda: _open(url, "HEAD", timeout, None, budget).close())
     except HTTPError as error:
         error.close()
         return error.code in (404, 410)
-    except _FAILURES:
+    except (SourceError, *_FAILURES):
         pass
     return False
 
 
-def _open(url: str, method: str, timeout: float, authorization: str | None) -> HTTPResponse:
+def _open(
+    url: str, method: str, timeout: float, authorization: str | None, budget: Budget
+) -> HTTPResponse:
     headers = {"User-Agent": f"attnix/{__version__}", "Accept-Encoding": "gzip"}
     request = Request(quote(url, safe="%/:?#[]@!$&'()*+,;="), headers=headers, method=method)
     if authorization:
         request.add_unredirected_header("Authorization", authorization)
-    response: HTTPResponse = build_opener(_Redirects).open(request, timeout=timeout)
+    opener = build_opener(_Redirects, MeteredHandler(budget))
+    response: HTTPResponse = opener.open(request, timeout=timeout)
     return response
 
 
-def _read_body(response: HTTPResponse, url: str, timeout: float) -> bytes:
+def _is_transient(error: Exception) -> bool:
+    if isinstance(error, StatusError):
+        return error.is_transient
+    cause = error.reason if isinstance(error, URLError) else error
+    return isinstance(cause, (ConnectionResetError, IncompleteRead))
+
+
+def _read_body(response: HTTPResponse, url: str) -> bytes:
     if (response.length or 0) > MAX_BYTES:
         raise too_large(url)
-    deadline = time.monotonic() + _TIMEOUTS_PER_TRANSFER * timeout
     body = bytearray()
     while chunk := response.read1(1 << 18):
         body += chunk
-        if len(body) > MAX_BYTES:
-            raise too_large(url)
-        if time.monotonic() > deadline:
-            raise TimeoutError
     if response.length:
         raise IncompleteRead(b"")
     if response.headers.get("Content-Encoding", "").lower() != "gzip":
