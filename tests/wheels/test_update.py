@@ -8,9 +8,12 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
+from attnix.errors import AttnixError
+from attnix.files import write_text
 from attnix.wheels import refresh
 from attnix.wheels import update as command
 from attnix.wheels.lock import format_lock, parse_lock
@@ -144,6 +147,15 @@ def test_check_writes_and_downloads_nothing(upstream, update, lock, prefetched):
 def test_check_sees_a_newer_wheel(locked, upstream, update, lock):
     upstream.publish(fa2("2.9.0"))
     assert (update("--check").code, lock.read_bytes()) == (1, locked)
+
+
+def test_check_sees_a_pinned_wheel_that_was_deleted(locked, upstream, server, update, lock):
+    upstream.delete(fa3())
+    result = update("--check")
+    assert (result.code, lock.read_bytes()) == (1, locked)
+    assert "a pinned wheel is gone" in result.err and result.err.endswith(" --fa3\n")
+    server.routes[f"/files/{fa3()}"] = b"only the list of releases lacks it"
+    assert (update("--check").code, upstream.downloads()) == (0, [])
 
 
 def test_only_a_wheel_without_a_digest_is_downloaded_and_only_once(
@@ -282,6 +294,48 @@ def test_an_edit_during_the_run_is_not_overwritten(locked, server, update, lock)
     server.routes["/index.md"] = lambda h: lock.write_text("edit") and h.answer(200, {}, index)
     assert "changed during this run" in update(*OTHER_FLAGS).err
     assert lock.read_text() == "edit"
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o444], ids=oct)
+def test_a_lock_keeps_its_mode_and_its_link(locked, update, lock, tmp_path, mode):
+    real = lock.rename(tmp_path / "real.json")
+    lock.symlink_to(real)
+    real.chmod(mode)
+    assert update(*OTHER_FLAGS).code == 0
+    assert (real.stat().st_mode & 0o777, OTHER in pins(real)) == (mode, True)
+
+
+def test_a_lock_that_cannot_be_a_file(upstream, update, lock):
+    upstream.publish(fa2(), fa3())
+    lock.parent.mkdir()
+    lock.symlink_to(lock.name)
+    for path, cause in (
+        (lock, "symbolic links"),
+        (lock / "a", "symbolic"),
+        (lock.parent, "directory"),
+    ):
+        for flags in ([], ["--check"]):
+            result = update("--lock", path, *flags)
+            (line,) = result.err.splitlines()
+            assert result.code == 1 and f"cannot read {path}" in line and cause in line
+    with pytest.raises(AttnixError, match=r"cannot write .*symbolic links"):
+        write_text(lock, "")
+
+
+def test_a_flag_that_means_nothing_for_the_target_is_pointed_out(locked, upstream, update):
+    upstream.publish(fa2(platform="win_amd64"))
+    assert "--glibc has no effect" in update("--os-arch", "win_amd64", "--glibc", "2.28").err
+
+
+def test_code_in_the_nix_store_updates_the_current_folders_lock(monkeypatch):
+    assert command.default_lock() == ROOT / "nix/locks/flash-attn.json"
+    monkeypatch.setenv("NIX_STORE_DIR", str(ROOT.parent))
+    assert command.default_lock() == Path("nix/locks/flash-attn.json")
+
+
+def test_a_lock_of_the_first_release_is_still_our_own_output():
+    text = (ROOT / "tests/wheels/data/lock-0.1.0.json").read_text()
+    assert format_lock(parse_lock(text, "the lock")) == text
 
 
 def test_a_lock_saved_on_windows_is_not_stale(locked, update, lock):

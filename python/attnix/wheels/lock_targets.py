@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Mapping
@@ -22,6 +23,13 @@ def nix_folder() -> Path:
     """The `nix` folder of the clone that holds this code, else that of the current folder."""
     clone = Path(__file__).resolve().parent.parent.parent.parent / "nix"
     return clone if (clone / "target.json").is_file() else Path("nix")
+
+
+def default_lock() -> Path:
+    """The lock of `nix_folder`. Code in the Nix store means that of the current folder."""
+    folder = nix_folder()
+    in_store = folder.is_relative_to(os.environ.get("NIX_STORE_DIR") or "/nix/store")
+    return (Path("nix") if in_store else folder) / "locks" / "flash-attn.json"
 
 
 def flake_target() -> Target:

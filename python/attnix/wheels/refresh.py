@@ -35,6 +35,13 @@ class Upstream:
     def asset(self, wheel: Wheel) -> Asset:
         return self.assets.get(str(wheel), _UNKNOWN)
 
+    def is_gone(self, wheel: Wheel) -> bool:
+        """A saved list of releases may be partial, so the server has the last word."""
+        if str(wheel) in self.assets:
+            return False
+        url = wheel.url_under(self.downloads)
+        return is_absent(url, self.timeout) if is_web_url(url) else not local_path(url).exists()
+
 
 def require_pins(index: Index, pins: Iterable[Wheel], source: str) -> None:
     """Refuse an index that has lost a pinned wheel, since the real one never drops a link."""
@@ -43,6 +50,13 @@ def require_pins(index: Index, pins: Iterable[Wheel], source: str) -> None:
             f"{source} lacks {len(lost)} of the pinned wheels, such as {lost[0]}, so it is cut off "
             "or older than the lock; try again, or --drop that wheel's target"
         )
+
+
+def require_downloads(lock: Lock, upstream: Upstream) -> None:
+    """Refuse a lock with a wheel that has been deleted, since no build can fetch it."""
+    if gone := [target for target, w in lock.picks.items() if w and upstream.is_gone(w)]:
+        listed = "".join(f"\n  {target.as_flags()}" for target in gone)
+        raise AttnixError(f"a pinned wheel is gone; --drop each of these and add it again:{listed}")
 
 
 def confirmed_hashes(
@@ -134,9 +148,6 @@ def _is_available(wheel: Wheel, pins: Mapping[Wheel, str], upstream: Upstream) -
         advice = "if its download fails, --drop its target and add it again"
         warn([f"the list of releases lacks the pinned {wheel}; {advice}"])
         return True
-    # A saved list of releases may be partial, so the server has the last word.
-    url = wheel.url_under(upstream.downloads)
-    is_gone = is_absent(url, upstream.timeout) if is_web_url(url) else not local_path(url).exists()
-    if is_gone:
-        warn([f"skipped {url}: the index lists it, but it is gone"])
+    if is_gone := upstream.is_gone(wheel):
+        warn([f"skipped {wheel.url_under(upstream.downloads)}: the index lists it, but it is gone"])
     return not is_gone

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import json
+import os
+import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
+from attnix.cli import flag_type, run
 from attnix.errors import AttnixError, UsageError
-from attnix.files import read_text, write_text
+from attnix.files import read_if_present
 from attnix.wheels import refresh
-from attnix.wheels.command import add_shared_flags, flag_type, names_a_target, run, warn
+from attnix.wheels.command import add_shared_flags, idle_flags, names_a_target, warn
+from attnix.wheels.guard import replace_if_unchanged
 from attnix.wheels.index import read_index
 from attnix.wheels.lock import Lock, format_lock, parse_lock, parse_mirror
-from attnix.wheels.lock_targets import flake_target, named_target, nix_folder, targets_with_digest
+from attnix.wheels.lock_targets import default_lock, flake_target, named_target, targets_with_digest
 from attnix.wheels.releases import RELEASES_URL, read_assets
 from attnix.wheels.target import TITLES, Target
+from attnix.wheels.wheel import Wheel
+
+# A round is lost only to another writer, which is then done.
+_MAX_ROUNDS = 20
 
 
 def main(argv: Sequence[str] | None = None, prog: str | None = "attnix update-wheels") -> int:
@@ -49,16 +59,25 @@ def _update(flags: Namespace) -> int:
         raise UsageError("--all means every target, so it takes no flag that names one")
     if flags.drop and not (flags.all or names_a_target(flags)):
         raise UsageError("--drop needs the flags of a target, as in --drop --torch 2.9 --cuda 12.8")
-    path: Path = (flags.lock or nix_folder() / "locks" / "flash-attn.json").expanduser()
-    old_text = _read_if_present(path)
-    old = Lock() if old_text is None else parse_lock(old_text, str(path))
-    new, upstream = _plan(flags, old, is_new=old_text is None)
+    path = Path(os.path.expanduser(flags.lock or default_lock()))  # noqa: PTH111
+    hashes: dict[Wheel, str] = {}
+    for _ in range(_MAX_ROUNDS):
+        old_text = read_if_present(path)
+        old = Lock() if old_text is None else parse_lock(old_text, str(path))
+        new, upstream = _plan(flags, old, is_new=old_text is None)
+        if flags.check:
+            refresh.require_downloads(new, upstream)
+            break
+        # What an earlier round downloaded is not downloaded again.
+        hashes = {wheel: sri or hashes.get(wheel, "") for wheel, sri in new.hashes.items()}
+        new = refresh.with_downloaded_hashes(replace(new, hashes=hashes), upstream)
+        hashes = dict(new.hashes)
+        if _save(path, old_text, format_lock(new)):
+            break
+        print(f"{path} changed during this run; starting again from it", file=sys.stderr)
+    else:
+        raise AttnixError(f"{path} keeps changing, and was left so; run again")
 
-    if not flags.check:
-        new = refresh.with_downloaded_hashes(new, upstream)
-        if _read_if_present(path) != old_text:
-            raise AttnixError(f"{path} changed during this run, and was left so; run again")
-        write_text(path, format_lock(new))
     # Line endings and indentation do not make a lock stale.
     is_stale = old_text is None or json.loads(old_text) != json.loads(format_lock(new))
     verdict = "is stale" if flags.check else "was updated"
@@ -67,12 +86,21 @@ def _update(flags: Namespace) -> int:
     return int(flags.check and is_stale)
 
 
+def _save(path: Path, old_text: str | None, text: str) -> bool:
+    """Write the lock, unless it changed since it was read. One that is right is not touched."""
+    with suppress(OSError):
+        if path.read_bytes() == text.encode():
+            return True
+    return replace_if_unchanged(path, old_text, text)
+
+
 def _plan(flags: Namespace, old: Lock, is_new: bool) -> tuple[Lock, refresh.Upstream]:
     """The new lock, with an empty hash for each wheel that has to be downloaded."""
     flake = flake_target()
     own = [flake._replace(package=package) for package in TITLES]
     targets = own if is_new else list(old.picks)
     named = [named_target(flags, flake)] if names_a_target(flags) else []
+    warn(line for target in named for line in idle_flags(flags, target))
     if flags.drop and named:
         _require_recorded(named[0], targets)
 
@@ -113,10 +141,3 @@ def _require_recorded(target: Target, targets: list[Target]) -> None:
         close = get_close_matches(target.as_flags(), recorded, n=5, cutoff=0)
         listed = "".join(f"\n  {flags}" for flags in close) or " none"
         raise AttnixError(f"the lock does not record {target}. Its closest targets:{listed}")
-
-
-def _read_if_present(path: Path) -> str | None:
-    try:
-        return read_text(path) if path.exists() else None
-    except OSError as error:
-        raise AttnixError(f"cannot read {path}: {error.strerror}") from None
