@@ -24,7 +24,7 @@ let
   install =
     name: package:
     let
-      entry = import ./pick-wheel.nix { inherit entries package target; };
+      entry = import ./pick-wheel.nix { inherit lock package target; };
     in
     installWheels {
       name = "${name}-${entry.version}";
