@@ -32,7 +32,7 @@ let
       entry;
 in
 if !(data ? version && builtins.isAttrs (data.wheels or null)) then
-  throw "${origin} is not a flash-attn lock; write one with `python python/update_wheels.py --lock PATH`"
+  throw "${origin} is not a flash-attn lock; write one with `nix run .#update-wheels -- --lock PATH`"
 else if data.version != 1 then
   throw "${origin} has format version ${builtins.toJSON data.version}, and this attnix reads version 1; update attnix"
 else
