@@ -42,7 +42,7 @@
     in
     {
       packages.x86_64-linux = packages;
-      apps.x86_64-linux.default = attnix.generate packages.paged-attention-cpu;
+      apps.x86_64-linux.default = attnix.demo packages.paged-attention-cpu;
       devShells = {
         x86_64-linux = {
           default = attnix.devShell self;

@@ -22,16 +22,16 @@ let
     runBash = call ./run-bash.nix;
     writeProgram = call ./write-program.nix;
     installWheels = call ./install-wheels.nix;
-    mkShell = call ./shell;
+    mkShell = call ./shell/make-shell.nix;
 
     compilers = call ./kernel/compilers.nix;
     buildKernel = call ./kernel;
     testKernel = call ./kernel/test-kernel.nix;
-    kernelShell = call ./kernel/kernel-shell.nix;
+    kernelShell = call ./shell/kernel.nix;
     flashAttn = call ./flash-attn;
 
     cuda = call ./cuda;
-    cudaShell = call ./cuda/shell.nix;
+    cudaShell = call ./shell/cuda.nix;
     buildExtension = call ./extension;
     sageattention = call ./sageattention;
 
@@ -41,8 +41,8 @@ let
       variables.source = import ./select-files.nix "attnix-python" ../python [ "attnix" ];
     };
     development = call ./development.nix;
-    devShell = call ./dev-shell.nix;
-    generate = call ./generate.nix;
+    devShell = call ./shell/dev.nix;
+    demo = call ./apps/demo.nix;
     checks = call ./checks;
   };
 in

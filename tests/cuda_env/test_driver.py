@@ -27,7 +27,7 @@ def root(tmp_path):
 def look_up(root, tmp_path):
     def run(*arguments, cache=tmp_path / "cache"):
         variables = {"XDG_CACHE_HOME": cache, "TMPDIR": tmp_path}
-        return run_script("cuda/link_driver.py", "--root", root, *arguments, **variables)
+        return run_script("shell/link_driver.py", "--root", root, *arguments, **variables)
 
     return run
 
@@ -147,10 +147,10 @@ def test_the_hook_replaces_the_inherited_path_with_its_driver(install_driver, tm
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "XDG_CACHE_HOME": tmp_path / "a cache",
         "LD_LIBRARY_PATH": f"{tmp_path}/other:{chosen}",
-        "attnixLinkDriver": ROOT / "nix/cuda/link_driver.py",
+        "attnixLinkDriver": ROOT / "nix/shell/link_driver.py",
     }
     script = 'source "$0"; printenv LD_LIBRARY_PATH TRITON_LIBCUDA_PATH'
-    command = ["bash", "-euc", script, ROOT / "nix/cuda/use-driver.sh"]
+    command = ["bash", "-euc", script, ROOT / "nix/shell/use-driver.sh"]
     path, triton = subprocess.check_output(command, env=variables, text=True).splitlines()
     assert path == triton and Path(path).parent == tmp_path / "a cache/attnix/driver"
     assert Path(path, "libcuda.so.1").samefile(chosen / "libcuda.so.1")

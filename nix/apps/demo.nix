@@ -4,12 +4,12 @@ kernels:
 let
   program = writeProgram {
     name = "attnix-generate";
-    script = ./generate.sh;
+    script = ./demo.sh;
     variables = {
       inherit kernels;
       python = "${toolchains.runtime}/bin/python";
-      pythonOnHost = ./shell/python-on-host.sh;
-      example = "${import ./select-files.nix "attnix-examples" ../examples [ "generate.py" ]}/generate.py";
+      pythonOnHost = ../shell/python-on-host.sh;
+      example = "${import ../select-files.nix "attnix-examples" ../../examples [ "generate.py" ]}/generate.py";
     };
   };
 in

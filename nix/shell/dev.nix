@@ -10,7 +10,7 @@ src:
 let
   rebuild = writeProgram {
     name = "rebuild";
-    script = ./shell/rebuild.sh;
+    script = ./rebuild.sh;
     variables.python = "${toolchains.dev}/bin/python";
   };
 in
@@ -19,7 +19,7 @@ mkShell (
   // {
     name = "attnix-develop";
     tools = [ rebuild attnixCommand ] ++ development.tools;
-    hooks = [ ./shell/checkout.sh ];
+    hooks = [ ./checkout.sh ];
     attnixFlakeSource = src;
   }
 )
