@@ -11,8 +11,6 @@ import kernels
 import pytest
 import torch
 
-from attnix.build.compiler import find_compiler
-from attnix.build.wheel import platform_tag
 from builder.projects import (
     TEMPLATE,
     build,
@@ -73,23 +71,6 @@ def test_the_library_needs_only_torch_and_the_system_and_exports_nothing(templat
     symbols = re.findall(r"(?:GLOBAL|WEAK|UNIQUE) +\w+ +(\w+)", text)
     assert set(symbols) == {"UND"}
     assert b"/nix/store" not in template.library.read_bytes()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="manylinux is for Linux")
-@pytest.mark.parametrize(
-    ("version", "portable"),
-    [
-        (b"GLIBC_2.28", True),
-        (b"GLIBC_2.3.4", True),
-        (b"GCC_7.0.0", True),
-        (b"GLIBC_2.32", False),
-        (b"GLIBCXX_3.4.26", False),
-        (b"CXXABI_1.3.15", False),
-    ],
-)
-def test_the_wheel_claims_manylinux_only_within_its_floor(version, portable):
-    tag = platform_tag(find_compiler(), b"\0libc.so.6\0GLIBC_2.2.5\0" + version + b"\0")
-    assert tag.startswith("manylinux_2_28_" if portable else "linux_")
 
 
 def test_a_project_on_the_full_api(tmp_path, monkeypatch):

@@ -10,15 +10,16 @@ from typing import Any
 
 from attnix import __version__
 from attnix.build import package
+from attnix.build.archs import split_archs
 from attnix.build.backends import BACKENDS
 from attnix.build.backends.base import Backend, Context
 from attnix.build.compiler import find_compiler
 from attnix.build.plan import ID_MACRO, make_plan
+from attnix.build.platform_tag import platform_tag
 from attnix.build.project import Project, VersionRange
 from attnix.build.sources import Files, Sources, digest, read_sources
 from attnix.build.table import Version, dotted
 from attnix.build.torch_install import find_torch
-from attnix.build.wheel import platform_tag
 from attnix.build.workspace import claim, compile_library, locked
 from attnix.errors import AttnixError, UsageError
 
@@ -113,13 +114,13 @@ def _archs(backend: str, given: str | None) -> tuple[str, ...]:
     kind = BACKENDS[backend]
     origin = "--archs" if given is not None else kind.arch_variable
     text = given if given is not None else os.environ.get(origin, "")
-    archs = [word.lower().replace("+ptx", "+PTX") for word in re.split(r"[\s,;]+", text) if word]
+    archs = split_archs(text)
     if archs and not kind.keys.archs:
         raise UsageError(f"the {backend} backend has no archs; leave out {origin}")
     for arch in archs:
         if not kind.is_arch(arch):
             raise UsageError(f"{origin} has an unknown arch {arch!r}; write it as {kind.arch_hint}")
-    return tuple(sorted(set(archs), key=lambda arch: (len(re.findall(r"\d", arch)), arch)))
+    return archs
 
 
 def _default_jobs() -> int:

@@ -7,7 +7,6 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from attnix.build.compiler import Compiler
 from attnix.build.table import dotted
 from attnix.build.workspace import mirror
 from attnix.errors import AttnixError
@@ -17,19 +16,6 @@ if TYPE_CHECKING:
 
 # Where the loader's name for a dependency is not the one to install.
 _DISTRIBUTIONS = {"tvm-ffi": "apache-tvm-ffi"}
-_MANYLINUX_2_28 = {b"GLIBC": (2, 28), b"GLIBCXX": (3, 4, 24), b"CXXABI": (1, 3, 11), b"GCC": (7,)}
-
-
-def platform_tag(compiler: Compiler, library: bytes) -> str:
-    """Return the widest tag that the library's symbol versions allow."""
-    if compiler.system == "darwin":
-        return f"macosx_{compiler.macos}_0_{compiler.machine.replace('aarch64', 'arm64')}"
-    versions = re.findall(rb"\0(GLIBC|GLIBCXX|CXXABI|GCC)_([0-9]+(?:\.[0-9]+)+)(?=\0)", library)
-    portable = b"\0libc.so.6\0" in library or b"musl" not in library
-    for name, text in versions:
-        floor = _MANYLINUX_2_28[name]
-        portable &= tuple(map(int, text.split(b".")))[: len(floor)] <= floor
-    return f"{'manylinux_2_28' if portable else 'linux'}_{compiler.machine}"
 
 
 def wheel_version(built: Built) -> str:

@@ -18,6 +18,8 @@ from attnix.errors import AttnixError
 DEFAULT_ARCHS = ("7.5", "8.0", "8.6", "8.9", "9.0+PTX", "10.0", "12.0")
 # The oldest toolkit of each major version that torch 2.10 and later are built with.
 _VARIANT_TOOLKITS = ((12, 6), (13, 0))
+# NVIDIA's names under targets/. sbsa is for Arm servers, and aarch64 for Jetson.
+_TARGETS = {"x86_64": ("x86_64-linux",), "aarch64": ("sbsa-linux", "aarch64-linux")}
 _ARCH = re.compile(r"([1-9][0-9]?)\.([0-9])([af]?)(\+PTX)?")
 
 
@@ -57,7 +59,7 @@ class Cuda(Backend):
             self._archs[section.name] = archs
         self.archs = tuple(sorted({a for archs in self._archs.values() for a in archs}, key=_parts))
 
-        include, runtime = _find_runtime(self._nvcc)
+        include, runtime = _find_runtime(self._nvcc, context.compiler.machine)
         self.labels = tuple(f"cu{major}{minor}" for major, minor in self._toolkits())
         self.defines = ("-DUSE_CUDA", "-DENABLE_FP8")
         self._prefix_map = f"-ffile-prefix-map={include}=cuda"
@@ -140,15 +142,21 @@ def _find_nvcc() -> str:
     return nvcc
 
 
-def _find_runtime(nvcc: str) -> tuple[Path, Path]:
+def _find_runtime(nvcc: str, machine: str) -> tuple[Path, Path]:
     """Find the runtime's headers and static library, in NVIDIA's, conda's or Debian's layout."""
-    machine = os.uname().machine
+    is_cross = machine != os.uname().machine
     for home in (Path(nvcc).parents[1], Path(nvcc).resolve().parents[1]):
-        for root in (*sorted(home.glob("targets/*-linux")), home):
+        roots = [home / "targets" / target for target in _TARGETS[machine]]
+        for root in roots if is_cross else (*roots, home):
             for folder in ("lib64", "lib", f"lib/{machine}-linux-gnu"):
                 runtime = root / folder / "libcudart_static.a"
                 if runtime.is_file() and (root / "include/cuda_runtime.h").is_file():
                     return root / "include", runtime
+    if is_cross:
+        raise AttnixError(
+            f"CXX builds for {machine}, but the toolkit of {nvcc} has no runtime for it under "
+            f"targets/{_TARGETS[machine][0]}; install NVIDIA's cross toolkit, or set CUDA_HOME"
+        )
     raise AttnixError(
         f"the toolkit of {nvcc} lacks libcudart_static.a or cuda_runtime.h; install its runtime "
         "(conda: cuda-cudart-dev and cuda-cudart-static), or set CUDA_HOME"
