@@ -6,4 +6,5 @@ import ../select-files.nix "attnix-builder-source" ../../python [
   "attnix/cli.py"
   "attnix/errors.py"
   "attnix/files.py"
+  "attnix/probes"
 ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import re
 from dataclasses import dataclass
 from itertools import product
@@ -11,6 +10,7 @@ from pathlib import Path
 from attnix.build.table import Version
 from attnix.errors import AttnixError
 from attnix.files import read_text
+from attnix.probes.interpreter import find_package
 
 _VERSION_HEADERS = ("torch/headeronly/version.h", "torch/csrc/api/include/torch/version.h")
 
@@ -27,10 +27,9 @@ class Torch:
 def find_torch(include: Path | None) -> Torch:
     """Describe the headers in `include`, or else those of the torch that Python would import."""
     if include is None:
-        spec = importlib.util.find_spec("torch")
-        if spec is None or spec.origin is None:
+        if (package := find_package("torch")) is None:
             raise AttnixError("torch is not installed; install it, or pass --torch-include DIR")
-        include = Path(spec.origin).parent / "include"
+        include = package / "include"
     include = include.absolute()
     # conda and Debian move the headers from PREFIX/lib/python3/site-packages/torch to PREFIX.
     is_package = (include.parent / "version.py").is_file()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import io
 import json
 import zipfile
@@ -17,6 +16,7 @@ from attnix.build.package import METADATA, RECORD, RECORD_FORMAT, file_digest
 from attnix.build.sources import Files, read_sources
 from attnix.build.tools import system_errors
 from attnix.errors import AttnixError
+from attnix.probes.interpreter import find_package
 
 _UNLISTED = (METADATA, f"{METADATA}.sigstore")
 
@@ -65,10 +65,9 @@ def find_copies(target: str) -> list[Copy]:
     if path.is_file():
         return [_read_wheel(path)]
     if not path.exists() and target.replace("-", "_").isidentifier():
-        spec = importlib.util.find_spec(target.replace("-", "_"))
-        if spec is None or spec.origin is None:
+        if (installed := find_package(target.replace("-", "_"))) is None:
             raise AttnixError(f"{target} is neither a path nor installed for this Python")
-        path = Path(spec.origin).parent
+        path = installed
     if not path.exists():
         raise AttnixError(f"{target} does not exist")
     if (path / METADATA).is_file():

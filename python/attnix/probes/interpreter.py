@@ -7,10 +7,13 @@ import re
 import shlex
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from attnix.errors import UsageError
-from attnix.probes import machine
+from attnix.probes import machine, package
+
+if TYPE_CHECKING:
+    from attnix.probes.child import Outcome
 
 VARIABLE = "ATTNIX_PYTHON"
 MACHINE_PROBE = Path(machine.__file__)
@@ -38,23 +41,38 @@ def examine(python: Interpreter, timeout: float, *, torch: bool = True) -> dict[
     """The facts of `machine.py`, with `crash` if torch ended the process."""
     if python.origin is None and not torch:
         return machine.system_facts()
-    # A query that needs no child need not pay for these imports.
-    from attnix.probes.child import run_child
-
-    fix = f"{python.origin or VARIABLE} needs a working Python 3.9 or newer"
-    scope = "torch" if torch else "system"
-    try:
-        outcome = run_child(python.command, MACHINE_PROBE, scope, timeout=timeout)
-    except OSError as error:
-        raise UsageError(f"cannot start {python.command!r}: {error.strerror}; {fix}") from None
-    if "python" not in outcome.facts:
-        said = "".join(f" ({line[:200]!a})" for line in outcome.output.splitlines()[-1:])
-        raise UsageError(f"{python.command!r} {outcome.crash or 'gave no answer'}{said}; {fix}")
+    outcome = _ask(python, MACHINE_PROBE, "torch" if torch else "system", "python", timeout)
     facts = outcome.facts | ({"crash": outcome.crash} if outcome.crash else {})
     if python.origin is None:
         # This process may have been started with flags, such as -s, that a child lacks.
         return facts | machine.system_facts()
     return facts | {"executable": facts["executable"] or python.command}
+
+
+def find_package(module: str) -> Path | None:
+    """The folder of a package that the examined Python has, which is not imported."""
+    python = choose_interpreter(None, VARIABLE)
+    if python.origin is None:
+        origin = package.origin(module)
+    else:
+        origin = _ask(python, Path(package.__file__), module, "origin", 60).facts["origin"]
+    return Path(origin).parent if origin else None
+
+
+def _ask(python: Interpreter, probe: Path, argument: str, fact: str, timeout: float) -> Outcome:
+    """Run a probe. A Python that does not report even `fact` is the user's mistake."""
+    # A query that needs no child need not pay for these imports.
+    from attnix.probes.child import run_child
+
+    fix = f"{python.origin or VARIABLE} needs a working Python 3.9 or newer"
+    try:
+        outcome = run_child(python.command, probe, argument, timeout=timeout)
+    except OSError as error:
+        raise UsageError(f"cannot start {python.command!r}: {error.strerror}; {fix}") from None
+    if fact not in outcome.facts:
+        said = "".join(f" ({line[:200]!a})" for line in outcome.output.splitlines()[-1:])
+        raise UsageError(f"{python.command!r} {outcome.crash or 'gave no answer'}{said}; {fix}")
+    return outcome
 
 
 def shell_word(path: str, *, windows: bool = os.name == "nt") -> str:
