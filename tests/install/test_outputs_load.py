@@ -6,12 +6,14 @@ libraries. Those then run their CPU kernels.
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from builder.projects import Output
+from builder.projects import Output, edit
+from cuda_env.support import compile_library
 
 from attnix.build.compiler import find_compiler
 from attnix.cli import main
@@ -60,6 +62,31 @@ torch.version.cuda = {toolkit!r}
 module = first
 {CHECK_DECODE}"""
     python(program, tmp_path)
+
+
+DRIVER = """
+#include <cstdio>
+extern "C" int cuDriverGetVersion(int* version) {
+  std::puts("asked " PLACE);
+  std::fflush(stdout);
+  return *version = 0;
+}
+"""
+
+
+@pytest.mark.parametrize(("on_path", "asked"), [("nothing", "nixos"), ("elsewhere", "elsewhere")])
+def test_the_cuda_runtime_finds_the_driver_of_nixos(tmp_path, on_path, asked):
+    for place in ("nixos", "elsewhere"):
+        (tmp_path / place).mkdir()
+        flags = (f'-DPLACE="{place}"', "-Wl,-soname,libcuda.so.1")
+        compile_library(tmp_path / place / "libcuda.so.1", DRIVER, *flags)
+    package = shutil.copytree(Output(output("cuda")).package, tmp_path / "paged_attention")
+    (package / "_ops.py").chmod(0o644)
+    edit(package / "_ops.py", "/run/opengl-driver/lib", str(tmp_path / "nixos"))
+    # No tensor has made torch load the driver.
+    program = "import paged_attention; paged_attention.ops.get_device_attribute(16, 0)"
+    printed = python(program, tmp_path, code=1, LD_LIBRARY_PATH=tmp_path / on_path)
+    assert re.findall(r"asked (\w+)", printed) == [asked]
 
 
 @pytest.mark.parametrize("version", ["7.1.0", "10.0.0"])
