@@ -94,7 +94,7 @@ def test_a_remote_builder_does_the_compiling(project, new_store):
     assert result.returncode == 0, result.stderr
     path = json.loads(result.stdout)[0]["outputs"]["out"]
     assert list(Path(path).glob("dist/*.whl"))
-    assert "squared-relu-cpu" in stored_names(remote)
+    assert "squared-relu-cpu-0.1.0" in stored_names(remote)
 
 
 def documented_daemon_settings():
@@ -139,3 +139,30 @@ def test_an_ordinary_user_builds_through_a_daemon(public_folder):
     assert result.returncode == 0, result.stderr
     assert "warning" not in result.stderr
     assert {"attnix-seed", "attnix-shell"} <= stored_names(store)
+
+
+# A user namespace that may make no other namespace, with the folder in $0 as its /nix.
+CONTAINER = """
+mount --bind "$0" /nix
+for kind in user mnt pid net; do echo 0 >/proc/sys/user/max_${kind}_namespaces; done
+exec "$@"
+"""
+
+
+@pytest.mark.full
+def test_an_unprivileged_container_builds_the_same_bytes(new_store, tmp_path):
+    folder = new_store("nix")
+    folder.mkdir()
+    # The programs of this shell lie in the store that the container hides.
+    path = [entry for entry in os.environ["PATH"].split(":") if not entry.startswith("/nix/")]
+    variables = {k: v for k, v in os.environ.items() if re.search("SSL|CA_BUNDLE|(?i:proxy)", k)}
+    variables |= {"PATH": ":".join(path), "HOME": str(tmp_path)}
+    enter = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-ec", CONTAINER, folder]
+    command = [*enter, ROOT / "nixw", "build", "--no-link", ".#paged-attention-cpu"]
+    result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("sandbox") == 1
+
+    ours = build(".#paged-attention-cpu")
+    hashes = {nixw("hash", "path", path).stdout for path in (ours, folder / "store" / ours.name)}
+    assert len(hashes) == 1

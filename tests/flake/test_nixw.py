@@ -13,11 +13,16 @@ pytestmark = pytest.mark.host
 
 FAKE_NIX = """
 case $1 in
-  --version) echo "nix (Nix) $VERSION" ;;
+  --version) echo "nix (Nix) $VERSION${MORE_LINES:-}" ;;
   show-config) echo "sandbox-paths = /bin/sh=/bin/sh" ;;
   *) printf '%s\\n' "$@" "$NIX_CONFIG" ;;
 esac
 """
+BUILDS = "echo 'builder failed with exit code 42' >&2"
+
+
+def uname(processor):
+    return f'[ "$1" = -s ] && echo Linux || echo {processor}'
 
 
 @pytest.fixture
@@ -25,11 +30,12 @@ def machine(tmp_path):
     """Adds programs to a PATH that has only basic tools, and runs ./nixw there."""
     folder = tmp_path / "bin"
     folder.mkdir()
-    for name in ("dirname", "env", "getent", "readlink", "sed", "uname"):
+    for name in ("dirname", "env", "getent", "readlink", "sed"):
         (folder / name).symlink_to(shutil.which(name))
 
     def run(*arguments, stdin=subprocess.DEVNULL, variables=None, **programs):
-        for name, body in {"id": "echo 1000", **programs}.items():
+        defaults = {"id": "echo 1000", "nix_build": BUILDS, "uname": uname("x86_64")}
+        for name, body in {**defaults, **programs}.items():
             program = folder / name.replace("_", "-")
             program.write_text(f"#!/bin/sh\n{body}\n")
             program.chmod(0o755)
@@ -82,3 +88,44 @@ def test_a_daemon_is_sent_no_setting_that_it_would_refuse(machine):
     printed = machine("build", nix=FAKE_NIX, variables=variables).stdout
     assert "flakes" in printed
     assert "sandbox" not in printed
+
+
+@pytest.mark.parametrize("last", ["Data directory: /share", "Data directory: /x-lix-1.0/share"])
+def test_the_version_is_read_from_the_first_of_lix_s_lines(machine, last):
+    variables = {"VERSION": "2.93.3", "MORE_LINES": f"\nSystem type: x86_64-linux\n{last}"}
+    result = machine("build", nix=FAKE_NIX, variables=variables)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.startswith("build\n")
+
+
+def without_sandbox(machine, *arguments, nix_build=None, **variables):
+    nix_build = nix_build or f'case "$*" in *--no-sandbox*) {BUILDS} ;; esac'
+    variables = {"VERSION": "2.26.3", **variables}
+    return machine(*arguments, nix=FAKE_NIX, nix_build=nix_build, variables=variables)
+
+
+def test_a_sandbox_that_cannot_start_is_left_out_with_one_line(machine):
+    result = without_sandbox(machine, "build")
+    (line,) = result.stderr.splitlines()
+    assert "sandbox cannot start" in line
+    settings = result.stdout.splitlines()
+    assert settings.index("sandbox = true") < settings.index("sandbox = false")
+
+
+@pytest.mark.parametrize(
+    ("command", "settings"),
+    [("build", "sandbox = true"), ("build", "sandbox=true"), ("eval", "")],
+)
+def test_the_sandbox_stays_if_asked_for_or_not_needed(machine, command, settings):
+    result = without_sandbox(machine, command, NIX_CONFIG=settings)
+    assert not result.stderr and "sandbox = false" not in result.stdout
+
+
+def test_arm_linux_gets_the_sandbox_and_keeps_the_cache_of_nixpkgs(machine):
+    def on(processor):
+        programs = {"nix": FAKE_NIX, "uname": uname(processor)}
+        return machine("develop", **programs, variables={"VERSION": "2.26.3"}).stdout.splitlines()
+
+    assert {"sandbox = true", "substituters =", "--override-flake"} <= set(on("x86_64"))
+    assert "sandbox = true" in on("aarch64")
+    assert not {"substituters =", "--override-flake"} & set(on("aarch64"))
