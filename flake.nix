@@ -1,7 +1,7 @@
 {
   description = "Fast attention kernels for PyTorch that build in minutes, bit for bit";
 
-  # For the Mac alone. Under the name `nixpkgs`, `nix develop` would fetch it on Linux too.
+  # For a Mac and Arm Linux alone. Under the name `nixpkgs`, `nix develop` would fetch it everywhere.
   inputs.nixpkgs-darwin.url = "github:NixOS/nixpkgs/ec1a11210589d294f0ac99d3290a27e6c73dfa1d";
 
   outputs =
@@ -9,54 +9,62 @@
     let
       attnix = import ./nix;
       flashAttn = attnix.flashAttn { };
-      pagedAttention = args: attnix.buildKernel ({ src = ./.; } // args);
+      pagedAttention = backend: args: attnix.buildKernel ({ src = ./.; inherit backend; } // args);
+      forArm.crossSystem = "aarch64-linux";
 
       packages = rec {
         default = paged-attention-cpu;
-        paged-attention-cpu = pagedAttention { backend = "cpu"; };
-        paged-attention-cuda = pagedAttention { backend = "cuda"; };
-        paged-attention-cuda-sm90 = pagedAttention {
-          backend = "cuda";
-          archs = [ "9.0" ];
-        };
-        paged-attention-rocm = pagedAttention { backend = "rocm"; };
-        paged-attention-metal = pagedAttention { backend = "metal"; };
+        paged-attention-cpu = pagedAttention "cpu" { };
+        paged-attention-cpu-aarch64 = pagedAttention "cpu" forArm;
+        paged-attention-cuda = pagedAttention "cuda" { };
+        paged-attention-cuda-aarch64 = pagedAttention "cuda" forArm;
+        paged-attention-cuda-sm90 = pagedAttention "cuda" { archs = [ "9.0" ]; };
+        paged-attention-rocm = pagedAttention "rocm" { };
+        paged-attention-metal = pagedAttention "metal" { };
         inherit (attnix) sageattention;
         inherit (flashAttn) flash-attn flash-attn-3;
-      };
+      } // attnix.commands;
 
       cudaShell =
         name: more:
         attnix.cudaShell {
           inherit name;
-          kernels = packages.paged-attention-cuda;
-          packages = [ packages.sageattention ] ++ more;
+          packages = [ packages.paged-attention-cuda packages.sageattention ] ++ more;
         };
+      asApp = name: package: {
+        type = "app";
+        program = "${package}/bin/${name}";
+        meta = { inherit (package.meta) description; };
+      };
 
-      darwin = import ./nix/darwin.nix {
-        pkgs = nixpkgs-darwin.legacyPackages.aarch64-darwin;
+      native = import ./nix/native/outputs.nix {
+        pkgsFor = nixpkgs-darwin.legacyPackages;
         src = self;
       };
-      # An older `flake check` evaluates every system's shells, and would fetch nixpkgs on Linux.
-      skipsOtherSystems = builtins.compareVersions builtins.nixVersion "2.18" >= 0;
+      makeOverlay = import ./nix/overlay {
+        packagesFor = native.legacyPackages // { x86_64-linux = packages; };
+      };
     in
     {
-      packages.x86_64-linux = packages;
-      apps.x86_64-linux.default = attnix.demo packages.paged-attention-cpu;
-      devShells = {
+      packages = native.packages // { x86_64-linux = packages; };
+      apps.x86_64-linux = builtins.mapAttrs asApp attnix.commands // {
+        default = attnix.demo packages.paged-attention-cpu;
+      };
+      devShells = native.devShells // {
         x86_64-linux = {
           default = attnix.devShell self;
           cuda = cudaShell "cuda" [ ];
           flash-attn = cudaShell "flash-attn" (with flashAttn; [ flash-attn flash-attn-3 ]);
         };
-      } // (if skipsOtherSystems then { aarch64-darwin.default = darwin.shell; } else { });
-      checks.x86_64-linux = attnix.checks {
-        src = self;
-        inherit packages;
+      };
+      checks = native.checks // {
+        x86_64-linux = attnix.checks {
+          src = self;
+          inherit packages;
+        };
       };
 
-      legacyPackages = {
-        aarch64-darwin = darwin;
+      legacyPackages = native.legacyPackages // {
         x86_64-linux = {
           flashAttnWheels = flashAttn.wheels;
           inherit (attnix) toolchains;
@@ -65,16 +73,20 @@
         };
       };
 
-      lib = { inherit (attnix) buildExtension buildKernel flashAttn kernelShell testKernel; };
-      overlays.default =
-        final: prev:
-        import ./nix/overlay.nix {
-          inherit (self.packages) x86_64-linux;
-          inherit (self.legacyPackages) aarch64-darwin;
-        } final prev;
-      templates.default = {
-        path = ./templates/kernel;
-        description = "A CPU and a CUDA kernel for PyTorch, with a test";
+      lib = {
+        inherit (attnix) buildExtension buildKernel cudaShell flashAttn kernelShell testKernel;
+        inherit makeOverlay;
+      };
+      overlays.default = final: prev: makeOverlay { } final prev;
+      templates = {
+        default = {
+          path = ./templates/kernel;
+          description = "A CPU and a CUDA kernel for PyTorch, with a test";
+        };
+        project = {
+          path = ./templates/project;
+          description = "A shell with CUDA torch, paged-attention, SageAttention and your own flash-attn pins";
+        };
       };
     };
 }

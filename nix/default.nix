@@ -25,6 +25,7 @@ let
     mkShell = call ./shell/make-shell.nix;
 
     compilers = call ./kernel/compilers.nix;
+    armCompilers = call ./kernel/arm-compilers.nix;
     buildKernel = call ./kernel;
     testKernel = call ./kernel/test-kernel.nix;
     kernelShell = call ./shell/kernel.nix;
@@ -35,10 +36,14 @@ let
     buildExtension = call ./extension;
     sageattention = call ./sageattention;
 
+    commands = import ./apps/commands.nix {
+      inherit (scope) runBash writeProgram;
+      python = scope.toolchains.builder;
+    };
     attnixCommand = scope.writeProgram {
       name = "attnix";
       script = ./shell/attnix.sh;
-      variables.source = import ./select-files.nix "attnix-python" ../python [ "attnix" ];
+      variables.source = import ./apps/command-source.nix scope.runBash;
     };
     development = call ./development.nix;
     devShell = call ./shell/dev.nix;

@@ -1,4 +1,4 @@
-# `nix run`: a real model decoding through `kernels`.
+# `nix run`: a real model answering through `kernels`.
 { toolchains, writeProgram }:
 kernels:
 let
@@ -9,6 +9,7 @@ let
       inherit kernels;
       python = "${toolchains.runtime}/bin/python";
       pythonOnHost = ../shell/python-on-host.sh;
+      certificates = ../shell/certificates.sh;
       example = "${import ../select-files.nix "attnix-examples" ../../examples [ "generate.py" ]}/generate.py";
     };
   };
@@ -16,4 +17,5 @@ in
 {
   type = "app";
   program = "${program}/bin/attnix-generate";
+  meta.description = "A real model answering through the CPU kernels";
 }

@@ -35,7 +35,7 @@ in
 
   outputs = pytest "outputs" {
     marks = "outputs and not full and not host";
-    ATTNIX_OUTPUTS = builtins.concatStringsSep ":" (map output [ "cpu" "cuda" "rocm" "metal" ]);
+    ATTNIX_OUTPUTS = builtins.concatStringsSep ":" (map output [ "cpu" "cuda" "rocm" "metal" "cpu-aarch64" ]);
     ATTNIX_MACOS_TORCH = fetchPackage "wheels" (builtins.head (readLock "macos-torch").wheels);
   };
 }

@@ -2,6 +2,8 @@
 [ "$NIX_BUILD_CORES" -gt 0 ] || NIX_BUILD_CORES=$(nproc)
 export HOME=$NIX_BUILD_TOP PYTHONPYCACHEPREFIX=$NIX_BUILD_TOP/bytecode
 export MAX_JOBS=${MAX_JOBS:-$NIX_BUILD_CORES}
+TORCH_CUDA_ARCH_LIST=$(<"$attnixArchList")
+export TORCH_CUDA_ARCH_LIST
 # Many projects leave their CUDA code out when they see no GPU, unless this is set.
 export FORCE_CUDA=${FORCE_CUDA:-1}
 

@@ -4,45 +4,66 @@
 
       buildExtension { src = ./.; cudaArchList = "8.9;9.0"; }
 */
-{ cuda, runBash }:
 {
-  # A folder, or an archive of one.
-  src,
-  # As TORCH_CUDA_ARCH_LIST. null if the project is meant to compile none of its CUDA source.
-  cudaArchList,
-  name ? "torch-extension",
-  # If given, a wheel of another version fails the build.
-  version ? null,
-  # Further packages whose bin/ goes on PATH.
-  tools ? [ ],
-  # Further variables for the build and its scripts.
-  env ? { },
-  # A bash file that runs in the source before the build.
-  prepare ? null,
-  # A bash file that runs after it, with the package importable and a stub for the driver.
-  check ? null,
+  cuda,
+  runBash,
+  runPython,
 }:
-let
-  archs = if cudaArchList == null then [ ] else import ./parse-archs.nix cudaArchList;
-  own = {
-    name = if version == null then name else "${name}-${version}";
-    script = ./build.sh;
-    tools = [ cuda.python ] ++ cuda.compiler.tools ++ tools;
-    attnixScripts = import ../select-files.nix "attnix-extension-scripts" ./scripts [ "." ];
-    attnixSource = src;
-    attnixVersion = version;
-    attnixPrepare = prepare;
-    attnixCheck = check;
-    attnixSitePackages = cuda.sitePackages;
-    TORCH_CUDA_ARCH_LIST = builtins.concatStringsSep ";" archs;
-  };
-  reserved = builtins.attrNames (
-    builtins.intersectAttrs env (own // { PATH = null; args = null; builder = null; out = null; system = null; })
-  );
-in
-if version != null && !builtins.isString version then
-  throw ''buildExtension: version must be a string, such as "1.0", got a ${builtins.typeOf version}''
-else if reserved != [ ] then
-  throw "buildExtension: env cannot set ${builtins.head reserved}, which the build sets from its other arguments"
-else
-  builtins.seq archs (runBash (cuda.compiler.variables // env // own))
+import ../overridable.nix (
+  {
+    # A folder, or an archive of one.
+    src,
+    # An arch list. null if the project is meant to compile none of its CUDA source.
+    cudaArchList,
+    name ? "torch-extension",
+    # If given, a wheel of another version fails the build.
+    version ? null,
+    # Further packages whose bin/ goes on PATH.
+    tools ? [ ],
+    # Further variables for the build and its scripts.
+    env ? { },
+    # A bash file that runs in the source before the build.
+    prepare ? null,
+    # A bash file that runs after it, with the package importable and a stub for the driver.
+    check ? null,
+    # Replaces attributes of the package's `meta`.
+    meta ? { },
+  }:
+  let
+    archList = runPython {
+      name = "attnix-arch-list";
+      script = "arch_list";
+      settings = {
+        grammar = ../../python/attnix/build/archs.py;
+        text = import ../arch-text.nix "buildExtension: cudaArchList" cudaArchList;
+      };
+      preferLocalBuild = true;
+    };
+    own = {
+      name = if version == null then name else "${name}-${version}";
+      script = ./build.sh;
+      tools = [ cuda.python ] ++ cuda.compiler.tools ++ tools;
+      attnixScripts = import ../select-files.nix "attnix-extension-scripts" ./scripts [ "." ];
+      attnixSource = src;
+      attnixVersion = version;
+      attnixPrepare = prepare;
+      attnixCheck = check;
+      attnixSitePackages = cuda.sitePackages;
+      attnixArchList = if cudaArchList == null then "/dev/null" else archList;
+    };
+    taken = [ "PATH" "TORCH_CUDA_ARCH_LIST" "args" "builder" "out" "system" ] ++ builtins.attrNames own;
+    reserved = builtins.filter (variable: env ? ${variable}) taken;
+    about = {
+      pname = name;
+      version = if version == null then "unversioned" else version;
+      description = "The PyTorch extension ${name}, built for the locked CUDA torch";
+      inherit meta;
+    };
+  in
+  if version != null && !builtins.isString version then
+    throw ''buildExtension: version must be a string, such as "1.0", got a ${builtins.typeOf version}''
+  else if reserved != [ ] then
+    throw "buildExtension: env cannot set ${builtins.head reserved}, which the build sets from its other arguments"
+  else
+    import ../as-package.nix about (runBash (cuda.compiler.variables // env // own))
+)

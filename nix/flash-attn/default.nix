@@ -11,29 +11,38 @@
 }:
 let
   target = builtins.fromJSON (builtins.readFile ../target.json);
-  entries = import ./read-lock.nix lock;
-
-  # Without `name`, Nix takes it from the URL and rejects its `%`.
-  fetch =
-    entry:
-    import <nix/fetchurl.nix> {
-      name = entry.file;
-      inherit (entry) url hash;
-    };
 
   install =
-    name: package:
+    package:
+    { lock }:
     let
-      entry = import ./pick-wheel.nix { inherit lock package target; };
+      wheel = import ./wheel.nix package (import ./pick-wheel.nix { inherit lock package target; });
+      about = {
+        inherit (wheel) pname version;
+        inherit (wheel.meta) description;
+        meta = removeAttrs wheel.meta [ "platforms" ];
+      };
     in
-    installWheels {
-      name = "${name}-${entry.version}";
-      wheels = [ (fetch entry) ];
+    import ../as-package.nix about (installWheels {
+      name = "${wheel.pname}-${wheel.version}";
+      wheels = [ wheel ];
       inherit (target) python;
+    })
+    // {
+      sitePackages = "lib/python${target.python}/site-packages";
     };
+
+  download =
+    name:
+    { lock }:
+    let
+      entry = (import ./read-lock.nix lock).${name};
+    in
+    import ./wheel.nix entry.package entry;
+  fromLock = function: import ../overridable.nix function { inherit lock; };
 in
 {
-  flash-attn = install "flash-attn" "flash_attn";
-  flash-attn-3 = install "flash-attn-3" "flash_attn_3";
-  wheels = builtins.mapAttrs (_: fetch) entries;
+  flash-attn = fromLock (install "flash_attn");
+  flash-attn-3 = fromLock (install "flash_attn_3");
+  wheels = builtins.mapAttrs (name: _: fromLock (download name)) (import ./read-lock.nix lock);
 }

@@ -5,55 +5,78 @@
       buildKernel { src = ./.; backend = "cuda"; archs = [ "9.0" ]; }
 */
 {
+  armCompilers,
   compilers,
   cuda,
   runBash,
   toolchains,
 }:
-{
-  src,
-  # cpu, cuda, rocm or metal.
-  backend ? "cpu",
-  # Such as [ "8.0" "9.0+PTX" ] or [ "gfx942" ]. The default is the manifest's.
-  archs ? null,
-}:
-let
-  project = import ./read-project.nix src backend;
+import ../overridable.nix (
+  {
+    src,
+    # cpu, cuda, rocm or metal.
+    backend ? "cpu",
+    # Such as [ "8.0" "9.0+PTX" ] or "gfx942". The default is the manifest's.
+    archs ? null,
+    # "aarch64-linux" builds for Arm Linux.
+    crossSystem ? null,
+    # Replaces attributes of the package's `meta`.
+    meta ? { },
+  }:
+  let
+    project = import ./read-project.nix src backend;
+    isCross = crossSystem != null;
+    about = import ./describe.nix {
+      inherit project backend isCross meta;
+      system = if isCross then crossSystem else if backend == "metal" then "aarch64-darwin" else "x86_64-linux";
+    };
 
-  # torch's full C++ API ties a library to one torch, which then has to be present.
-  isStable = !project.usesFullApi;
-  torch =
-    if isStable then
-      toolchains.torch-headers
-    else if backend == "cpu" then
-      toolchains.runtime
-    else if backend == "cuda" then
-      cuda.python
-    else
-      throw "buildKernel: no ${backend} build of torch is locked, which its full C++ API needs; set `stable-abi` under [torch] in build.toml";
+    # torch's full C++ API ties a library to one torch, which then has to be present.
+    isStable = !project.usesFullApi;
+    noTorch = kind: throw "buildKernel: no ${kind} build of torch is locked, which its full C++ API needs; set `stable-abi` under [torch] in build.toml";
+    torch =
+      if isStable then
+        toolchains.torch-headers
+      else if isCross then
+        noTorch crossSystem
+      else
+        {
+          cpu = toolchains.runtime;
+          cuda = cuda.python;
+        }
+        .${backend} or (noTorch backend);
 
-  # That torch needs the nvcc of its own CUDA, and the headers of cuBLAS and its kin.
-  compiler = if !isStable && backend == "cuda" then cuda.compiler else compilers.${backend};
+    compiler =
+      if isCross then
+        armCompilers.${backend} or (throw "buildKernel: only cpu and cuda are built for ${crossSystem}, not ${backend}")
+      else if !isStable && backend == "cuda" then
+        # That torch needs the nvcc of its own CUDA, and the headers of cuBLAS and its kin.
+        cuda.compiler
+      else
+        compilers.${backend};
 
-  tools = (if isStable then [ ] else [ torch ]) ++ [ toolchains.builder ] ++ compiler.tools;
-  locks = map (tool: tool.lock) (tools ++ [ torch ]);
-in
-if !(builtins.isString backend && compilers ? ${backend}) then
-  throw "buildKernel: backend must be cpu, cuda, rocm or metal, got ${builtins.toJSON backend}"
-else if archs != null && !(builtins.isList archs && archs != [ ] && builtins.all builtins.isString archs) then
-  throw ''buildKernel: archs must be a list of strings, such as [ "9.0" ], got ${builtins.toJSON archs}''
-else
-  runBash (
-    compiler.variables
-    // {
-      name = "${project.name}-${backend}";
-      script = ./build.sh;
-      inherit backend tools;
-      inherit (project) src manifest;
-      archs = if archs == null then "" else builtins.concatStringsSep "," archs;
-      torchInclude = if isStable then "${torch}/include" else "";
-      toolchainId = builtins.hashString "sha256" (builtins.toJSON locks);
-      PYTHONPATH = "${import ./builder-source.nix}:${toolchains.builder}/lib/python3.12/site-packages";
-      allowedReferences = [ ];
-    }
-  )
+    tools = (if isStable then [ ] else [ torch ]) ++ [ toolchains.builder ] ++ compiler.tools;
+    locks = map (tool: tool.lock) (tools ++ [ torch ]);
+  in
+  if !(builtins.isString backend && compilers ? ${backend}) then
+    throw "buildKernel: backend must be cpu, cuda, rocm or metal, got ${builtins.toJSON backend}"
+  else if isCross && crossSystem != "aarch64-linux" then
+    throw ''buildKernel: crossSystem must be null or "aarch64-linux", got ${builtins.toJSON crossSystem}''
+  else
+    import ../as-package.nix about (
+      runBash (
+        compiler.variables
+        // {
+          name = "${about.pname}-${about.version}";
+          script = ./build.sh;
+          inherit backend tools;
+          inherit (project) src manifest;
+          archs = if archs == null then "" else import ../arch-text.nix "buildKernel: archs" archs;
+          torchInclude = if isStable then "${torch}/include" else "";
+          toolchainId = builtins.hashString "sha256" (builtins.toJSON locks);
+          PYTHONPATH = "${import ./builder-source.nix}:${toolchains.builder}/lib/python3.12/site-packages";
+          allowedReferences = [ ];
+        }
+      )
+    )
+)

@@ -33,13 +33,16 @@ let
   sources = section: if isList (section.src or null) then filter isString section.src else [ ];
   name = if isString (manifest.general.name or null) then manifest.general.name else "kernel";
   dashedName = builtins.replaceStrings [ "_" ] [ "-" ] name;
-  files = concatMap sources ([ (manifest.torch or { }) ] ++ attrValues kernels) ++ [
-    "LICENSE"
-    "torch-ext/${builtins.replaceStrings [ "-" ] [ "_" ] name}"
-  ];
+  package = "torch-ext/${builtins.replaceStrings [ "-" ] [ "_" ] name}";
+  files = concatMap sources ([ (manifest.torch or { }) ] ++ attrValues kernels) ++ [ "LICENSE" package ];
+
+  stated = import ../read-version.nix (src + "/${package}/__init__.py");
+  counted = if builtins.isInt (manifest.general.version or null) then manifest.general.version else 1;
 in
 {
   name = dashedName;
+  version = if stated == null then toString counted else stated;
+  license = manifest.general.license or null;
   usesFullApi =
     manifest ? torch
     && !isOn "universal"

@@ -18,19 +18,9 @@ let
       src ? null,
       cudaArchList ? "9.0",
       doCheck ? true,
-    }@args:
+    }:
     let
       isLocked = src == null;
-      chosen = if isLocked then locked.version else version;
-      package = buildExtension {
-        name = "sageattention";
-        inherit cudaArchList;
-        version = chosen;
-        src = if isLocked then fetchPackage "sources" locked else src;
-        env.sageScripts = import ../select-files.nix "attnix-sageattention-scripts" ./scripts [ "." ];
-        prepare = ./prepare.sh;
-        check = if doCheck then ./check.sh else null;
-      };
     in
     if isLocked && version != null && version != locked.version then
       throw ''
@@ -39,10 +29,18 @@ let
     else if cudaArchList == null then
       throw ''sageattention: cudaArchList must name the archs to build and check for, such as "9.0"''
     else
-      package
-      // {
-        version = chosen;
-        override = changes: build (args // changes);
+      buildExtension {
+        name = "sageattention";
+        inherit cudaArchList;
+        version = if isLocked then locked.version else version;
+        src = if isLocked then fetchPackage "sources" locked else src;
+        env.sageScripts = import ../select-files.nix "attnix-sageattention-scripts" ./scripts [ "." ];
+        prepare = ./prepare.sh;
+        check = if doCheck then ./check.sh else null;
+        meta = {
+          description = "Quantised attention kernels for NVIDIA GPUs";
+          homepage = "https://github.com/thu-ml/SageAttention";
+        } // (if isLocked then { license = { spdxId = "BSD-3-Clause"; shortName = "BSD-3-Clause"; }; } else { });
       };
 in
-build { }
+import ../overridable.nix build { }

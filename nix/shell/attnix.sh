@@ -1,3 +1,3 @@
 # shellcheck shell=bash disable=SC2154
-# The `attnix` command, on whichever Python comes first, so that `doctor` sees its packages.
+# A shell's `attnix` command, on whichever Python comes first, so that `doctor` sees its packages.
 PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$source exec python -m attnix "$@"

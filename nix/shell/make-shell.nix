@@ -14,7 +14,7 @@ runBash (
     outputs = [ "out" ];
     attnixBash = "${toolchains.shell}/bin/bash";
     shellHook = builtins.concatStringsSep "\n" (
-      map (hook: "source ${hook}") ([ ./python-on-host.sh ./enter.sh ] ++ hooks)
+      map (hook: "source ${hook}") ([ ./python-on-host.sh ./certificates.sh ./enter.sh ] ++ hooks)
     );
   }
 )

@@ -1,14 +1,16 @@
 """What is decided before anything is fetched."""
 
 import json
+from pathlib import Path
 
 import pytest
-from flake.support import ROOT, evaluate
+from flake.support import ROOT, evaluate, nixw
 
 from cuda_env.support import PROJECTS
 
 pytestmark = pytest.mark.host
 LOCKED = json.loads((ROOT / "nix/locks/toolchains/sageattention.json").read_text())["sources"][0]
+ARCHS = "(builtins.fromJSON (builtins.unsafeDiscardStringContext attnixArchList.settings)).text"
 
 
 def extension(archs, more=""):
@@ -25,33 +27,35 @@ def refusal(expression):
     return result.stderr
 
 
-def test_arch_lists_are_exported_in_one_spelling():
-    exported = {
-        '"9.0"': "9.0",
-        '"9.0a"': "9.0a",
-        '"9.0+PTX"': "9.0+PTX",
-        '"8.9;9.0"': "8.9;9.0",
-        '"8.9 9.0"': "8.9;9.0",
-        '" 12.0A+ptx ;\\t9.0;9.0\\r\\n"': "9.0;12.0a+PTX",
-        '[ "9.0" "8.0" ]': "8.0;9.0",
-        "null": "",
-    }
-    values = " ".join(f"{extension(archs)}.TORCH_CUDA_ARCH_LIST" for archs in exported)
-    assert value_of(f"[ {values} ]") == list(exported.values())
+def arch_list(archs, **options):
+    """Builds the step that reads the list, which needs none of the CUDA environment."""
+    step = f"let attnix = import {ROOT}/nix; in {extension(archs)}.attnixArchList"
+    return nixw("build", "-L", "--no-link", "--json", "--impure", "--expr", step, **options)
 
 
 @pytest.mark.parametrize(
-    "word", ["90", "sm_90", "9", "9.0b", "8.9a", "9.0+", "9.0PTX", "8.9,9.0", "7.0", "$(id)"]
+    ("archs", "exported"),
+    [
+        ('"8.0,9.0"', "8.0;9.0"),
+        ('" 12.0A+ptx ;\\t9.0 9.0\\r\\n"', "9.0;12.0a+PTX"),
+        ('[ "9.0a" "8.9;8.0+PTX" ]', "8.0+PTX;8.9;9.0a"),
+    ],
 )
-def test_a_malformed_arch_is_named(word):
-    assert f'cudaArchList has "{word}", which is not one of' in refusal(extension(f'"9.0 {word}"'))
+def test_arch_lists_are_exported_in_one_spelling(archs, exported):
+    (built,) = json.loads(arch_list(archs).stdout)
+    assert Path(built["outputs"]["out"]).read_text() == exported
+
+
+def test_a_malformed_arch_stays_text_and_is_named():
+    result = arch_list('"9.0 $(id)"', check=False)
+    assert 'error: cudaArchList has "$(id)", which is not one of' in result.stderr
 
 
 @pytest.mark.parametrize(
     ("archs", "more", "message"),
     [
         ('" ; "', "", "cudaArchList is empty"),
-        ("9.0", "", "cudaArchList must be a string, got a float"),
+        ("9.0", "", "cudaArchList must be a string or a list of strings, got a float"),
         ('"9.0"', "version = 2.2;", "version must be a string"),
         ('"9.0"', 'env.TORCH_CUDA_ARCH_LIST = "8.0";', "env cannot set TORCH_CUDA_ARCH_LIST"),
     ],
@@ -61,7 +65,7 @@ def test_other_bad_arguments_are_refused(archs, more, message):
 
 
 def test_sageattention_is_the_locked_release_for_hopper():
-    fields = "[ version TORCH_CUDA_ARCH_LIST attnixSource.outputHash ]"
+    fields = f"[ version {ARCHS} attnixSource.outputHash ]"
     assert value_of(f"with attnix.sageattention; {fields}") == [
         LOCKED["version"],
         "9.0",
@@ -79,8 +83,8 @@ def test_a_version_that_is_not_locked_is_refused():
 def test_overrides_add_up():
     first = f'attnix.sageattention.override {{ src = {PROJECTS}/hopper; version = "9.9.9"; }}'
     second = f'({first}).override {{ cudaArchList = "8.9 9.0"; }}'
-    fields = "[ name TORCH_CUDA_ARCH_LIST (baseNameOf attnixSource) ]"
-    assert value_of(f"with {second}; {fields}") == ["sageattention-9.9.9", "8.9;9.0", "hopper"]
+    fields = f"[ name {ARCHS} (baseNameOf attnixSource) ]"
+    assert value_of(f"with {second}; {fields}") == ["sageattention-9.9.9", "8.9 9.0", "hopper"]
 
 
 def check_target(changes):

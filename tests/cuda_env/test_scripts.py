@@ -1,10 +1,12 @@
 """The steps of buildExtension and of SageAttention's package that need no CUDA torch."""
 
+import json
 import os
 import shutil
 import subprocess
 
 import pytest
+from flake.support import ROOT
 
 from cuda_env.support import PROJECTS, compile_library, run_script
 
@@ -37,6 +39,16 @@ def test_what_is_not_a_project_is_refused(tmp_path):
     os.truncate(archive, 100_000)
     assert unpack(archive, tmp_path).stderr.startswith("error: cannot unpack")
     assert not (tmp_path / "unpacked").exists()
+
+
+@pytest.mark.parametrize("word", ["90", "sm_90", "9", "9.0b", "8.9a", "9.0+", "9.0ptx", "7.0"])
+def test_an_arch_that_the_locked_cuda_lacks_is_named(word, tmp_path):
+    given, out = tmp_path / "settings", tmp_path / "out"
+    grammar = ROOT / "python/attnix/build/archs.py"
+    given.write_text(json.dumps({"grammar": str(grammar), "text": f"9.0 {word}"}))
+    result = run_script("scripts/arch_list.py", out=out, settingsPath=given, NIX_BUILD_TOP=tmp_path)
+    assert result.stderr.startswith(f'error: cudaArchList has "{word}", which is not one of')
+    assert not out.exists()
 
 
 def make_output(folder):

@@ -34,6 +34,24 @@ def evaluate(expression, **options):
     return nixw("eval", "--impure", "--json", *applied, **options)
 
 
+def with_flake(expression, **options):
+    """Evaluate with `flake` bound to this one's outputs, and `stub` to the stand-in for nixpkgs."""
+    inputs = '{ self = flake; nixpkgs-darwin = throw "nixpkgs was fetched"; }'
+    flake = f"(import {ROOT}/flake.nix).outputs {inputs} // {{ outPath = {ROOT}; }}"
+    stub = f"import {ROOT}/tests/flake/nixpkgs_stub.nix"
+    return evaluate(f"let flake = {flake}; stub = {stub}; in {expression}", **options)
+
+
+def value_of(expression):
+    return json.loads(with_flake(expression).stdout)
+
+
+def refusal(expression):
+    result = with_flake(expression, check=False)
+    assert result.returncode != 0
+    return result.stderr
+
+
 def copy_repository(folder):
     listed = subprocess.check_output(["git", "ls-files", "-z"], cwd=ROOT, text=True)
     for name in filter(None, listed.split("\0")):

@@ -1,4 +1,4 @@
-"""The flake as other projects use it: its template, `lib` and overlay."""
+"""The flake as other projects use it: its templates and `lib`."""
 
 import json
 import subprocess
@@ -23,6 +23,33 @@ def test_the_template_builds_and_passes_its_test(checkout, tmp_path):
     assert nixw("develop", *local, "-c", "python", "-c", program, cwd=folder).stdout == "9.0\n"
 
 
+def test_the_project_template_follows_its_own_lock(checkout, tmp_path):
+    folder = tmp_path / "mine"
+    folder.mkdir()
+    nixw("flake", "init", "-t", f"path:{checkout}#project", cwd=folder)
+    local = ["--override-input", "attnix", f"path:{checkout}"]
+    nixw("flake", "check", "--no-build", *local, cwd=folder)
+    lock = folder / "flash-attn.json"
+    lock.write_text(lock.read_text().replace('"version": "2.8.3"', '"version": "2.8.4"'))
+
+    def ask(attribute, function):
+        result = nixw("eval", "--json", *local, f".#{attribute}", "--apply", function, cwd=folder)
+        return json.loads(result.stdout)
+
+    path = ask("devShells.x86_64-linux.default", "shell: shell.PYTHONPATH").split(":")
+    assert [entry.split("/")[3][33:].rpartition("-")[0] for entry in path] == [
+        "paged-attention-cuda",
+        "sageattention",
+        "flash-attn",
+        "flash-attn-3",
+    ]
+    assert "-flash-attn-2.8.4/lib/" in path[2]
+    stub = (ROOT / "tests/flake/nixpkgs_stub.nix").read_text()
+    modules = f"(({stub}) {{ inherit overlay; }}).python3.pkgs"
+    version = "(flash-attn-bin.override { torch = torch-bin; }).version"
+    assert ask("overlays.default", f"overlay: with {modules}; {version}") == "2.8.4"
+
+
 def test_the_flake_itself_is_a_source_for_other_archs(checkout):
     expression = f"""
       let flake = builtins.getFlake "path:{checkout}"; in map (kernel: kernel.drvPath) [
@@ -44,13 +71,22 @@ def test_the_full_api_builds_against_the_locked_torch():
     assert printed == b"8.0\n"
 
 
+def test_the_full_api_is_not_cross_built():
+    arguments = f'src = {ROOT}/tests/builder/doubler; crossSystem = "aarch64-linux";'
+    result = evaluate(f"attnix.buildKernel {{ {arguments} }}", check=False)
+    assert "no aarch64-linux build of torch is locked" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ('backend = "xpu";', 'backend must be cpu, cuda, rocm or metal, got "xpu"'),
-        ('archs = "9.0";', "archs must be a list of strings"),
-        ("archs = [ 9 ];", "archs must be a list of strings"),
-        ("archs = [ ];", "archs must be a list of strings"),
+        ("archs = 9.0;", "archs must be a string or a list of strings, got a float"),
+        ("archs = [ 9 ];", "archs must be a string or a list of strings, got a int"),
+        ("archs = [ ];", "archs is empty"),
+        ('archs = " ; ";', "archs is empty"),
+        ('crossSystem = "riscv64-linux";', 'crossSystem must be null or "aarch64-linux"'),
+        ('crossSystem = "aarch64-linux"; backend = "rocm";', "only cpu and cuda are built for"),
     ],
 )
 def test_bad_arguments_are_refused_at_evaluation(project, arguments, message):
@@ -78,50 +114,3 @@ def test_the_builder_names_a_mistake(project, old, new, arguments, message):
     kernel = f"(import {ROOT}/nix).buildKernel {{ src = {project}; {arguments} }}"
     result = nixw("build", "--no-link", "--impure", "--expr", kernel, check=False)
     assert any("> error:" in line and message in line for line in result.stderr.splitlines())
-
-
-def overlaid(checkout, torch):
-    """The arguments that the overlay gives a stand-in for nixpkgs' buildPythonPackage."""
-    expression = f"""
-      let
-        overlay = (builtins.getFlake "path:{checkout}").overlays.default;
-        previous = {{
-          stdenv.hostPlatform.system = "x86_64-linux";
-          pythonPackagesExtensions = [ (_: _: {{ earlier = true; }}) ];
-        }};
-        python = {{
-          buildPythonPackage = arguments: arguments;
-          python.sitePackages = "site";
-          torch = {torch};
-        }};
-      in
-      builtins.foldl' (set: extension: set // extension python set) {{ }}
-        (overlay {{ }} previous).pythonPackagesExtensions
-    """
-    return json.loads(evaluate(expression).stdout)
-
-
-@pytest.mark.parametrize("gpu", ["cuda", "rocm"])
-def test_the_overlay_follows_torch(checkout, gpu):
-    packages = overlaid(checkout, f"{{ {gpu}Support = true; }}")
-    assert packages["earlier"]
-    assert packages["paged-attention"]["kernels"].endswith(f"-paged-attention-{gpu}")
-
-
-def test_the_overlay_installs_a_working_package(checkout, tmp_path):
-    package = overlaid(checkout, "{ }")["paged-attention"]
-    assert str(build(".#paged-attention-cpu")) == package["kernels"]
-    variables = {key: package[key] for key in ("kernels", "sitePackages")}
-    variables |= {"out": str(tmp_path / "out"), "PATH": f"{sys.prefix}/bin"}
-    phase = "runHook() { :; }\n" + package["installPhase"]
-    subprocess.run(["/bin/sh", "-ec", phase], env=variables, check=True)
-    program = (
-        "import importlib.metadata as m, paged_attention as p;"
-        "print(p.__file__, m.version('paged-attention'))"
-    )
-    site = tmp_path / "out/site"
-    file, version = subprocess.check_output(
-        [sys.executable, "-c", program], cwd=site, text=True
-    ).split()
-    assert file.startswith(str(site))
-    assert version.partition("+")[0] == package["version"]

@@ -65,7 +65,7 @@ def test_a_manifest_edit_rebuilds_only_its_backend(checkout, edit, rebuilt):
 
 def test_a_new_arch_list_rebuilds_the_kernel_alone():
     (extra,) = inputs("paged-attention-cuda-sm90") - inputs("paged-attention-cuda")
-    assert extra.endswith("-paged-attention-cuda.drv")
+    assert re.search(r"-paged-attention-cuda-[\d.]+\.drv$", extra)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +75,7 @@ def test_a_new_arch_list_rebuilds_the_kernel_alone():
         ("cuda", "blas|mkl|clang|llvm|zig"),
         ("rocm", "blas|mkl|cuda|zig"),
         ("metal", "blas|mkl|cuda"),
+        ("cpu-aarch64", "blas|mkl|cuda|clang|llvm|zig|gxx_impl_linux-64"),
     ],
 )
 def test_a_backend_fetches_only_its_own_toolchain(target, unwanted):

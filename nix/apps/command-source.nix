@@ -1,0 +1,8 @@
+# The folder that holds the Python package `attnix`.
+runBash:
+runBash {
+  name = "attnix-python";
+  script = ./command-source.sh;
+  code = import ../select-files.nix "attnix-python-source" ../../python [ "attnix" ];
+  target = ../target.json;
+}

@@ -1,0 +1,28 @@
+"""Write a `cudaArchList` as TORCH_CUDA_ARCH_LIST. It needs no CUDA, so a mistake shows at once."""
+
+import json
+import runpy
+import sys
+
+from sandbox import OUT, settings
+
+# Those that both the locked torch and its nvcc know.
+PLAIN = ("7.5", "8.0", "8.6", "8.7", "8.9")
+RECENT = ("9.0", "10.0", "10.3", "11.0", "12.0", "12.1")
+KNOWN = {*PLAIN, *RECENT, *(f"{arch}a" for arch in RECENT)}
+
+
+def main() -> None:
+    given = settings()
+    archs = runpy.run_path(given["grammar"])["split_archs"](given["text"])
+    for arch in archs:
+        if arch.removesuffix("+PTX") not in KNOWN:
+            sys.exit(
+                f"error: cudaArchList has {json.dumps(arch)}, which is not one of "
+                f'{", ".join(PLAIN + RECENT)}; write it as "9.0", "9.0a", "9.0+PTX" or "8.9,9.0"'
+            )
+    OUT.write_text(";".join(archs))
+
+
+if __name__ == "__main__":
+    main()
