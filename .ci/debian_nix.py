@@ -1,10 +1,11 @@
-"""Unpack Debian 13's Nix 2.26 beside the host's own, without installing anything."""
+"""Unpack the Nix of a newer Debian beside the host's own, without installing anything."""
 
 import subprocess
 import sys
 from pathlib import Path
 
 KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
+SUITES = ("trixie", "sid")  # Nix 2.26, and 2.34 or newer
 
 
 def output(*command: str | Path, cwd: Path | None = None) -> str:
@@ -18,12 +19,14 @@ def host_mirror() -> str:
     return targets[0]
 
 
-def unpack_nix(folder: Path, patchelf: Path) -> Path:
+def unpack_nix(folder: Path, patchelf: Path, suite: str) -> Path:
     """Return a `nix` program under `folder`, with its own glibc and libraries."""
     for name in ("lists/partial", "archives/partial", "parts"):
         (folder / name).mkdir(parents=True)
     (folder / "status").touch()
-    (folder / "sources.list").write_text(f"deb [signed-by={KEYRING}] {host_mirror()} trixie main\n")
+    (folder / "sources.list").write_text(
+        f"deb [signed-by={KEYRING}] {host_mirror()} {suite} main\n"
+    )
     private = {
         "Dir::State::Lists": folder / "lists",
         "Dir::State::Status": folder / "status",

@@ -1,7 +1,8 @@
 """Build every backend twice and compare the hashes.
 
 One build is a `--rebuild` in this machine's store, with its Nix and every core. The other is in a
-new store, with toolchains fetched anew, another Nix and another core count.
+new store, with toolchains fetched anew and another core count, where two newer versions of Nix
+share the outputs between them.
 """
 
 import argparse
@@ -9,16 +10,24 @@ import sys
 import tempfile
 from pathlib import Path
 
-from debian_nix import unpack_nix
+from debian_nix import SUITES, unpack_nix
 from machine import Machine, this_machine
 from measure import HEADER, measure
 
-BACKENDS = ("cpu", "cuda", "rocm", "metal")
+BACKENDS = ("cpu", "cuda", "rocm", "metal", "cpu-aarch64", "cuda-aarch64")
 
 
-def compare(first: Machine, second: Machine, outputs: list[str]) -> bool:
-    print(f"{second.run('--version')}, --cores {second.cores}, in a new store", flush=True)
-    second.build(*(f".#{output}" for output in outputs))
+def compare(first: Machine, others: list[Machine], outputs: list[str]) -> bool:
+    # The older goes first, since a newer Nix may upgrade the store.
+    for index, second in enumerate(others):
+        share = [f".#{output}" for output in outputs[index :: len(others)] or outputs]
+        print(
+            f"{second.run('--version')}, --cores {second.cores}, in a new store:",
+            *share,
+            flush=True,
+        )
+        second.run("flake", "check", "--no-build")
+        second.build(*share)
 
     print(f"{first.run('--version')}, --cores {first.cores}\n{HEADER}", flush=True)
     for output in outputs:
@@ -34,20 +43,24 @@ def compare(first: Machine, second: Machine, outputs: list[str]) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("backends", nargs="*", default=BACKENDS, help="default: all four")
-    parser.add_argument("--second-nix", type=Path, help="a nix program (default: Debian 13's 2.26)")
+    parser.add_argument("backends", nargs="*", default=BACKENDS, help="default: all")
+    parser.add_argument(
+        "--second-nix", type=Path, help="a nix program (default: Debian's 2.26 and newest)"
+    )
     args = parser.parse_args()
     first = this_machine()
 
     with tempfile.TemporaryDirectory() as temporary:
         work = Path(temporary)
-        other = args.second_nix
-        if other is None:
+        programs = [args.second_nix]
+        if args.second_nix is None:
             first.run("build", "--file", "nix", "bootstrap", "--out-link", str(work / "tools"))
-            other = unpack_nix(work / "nix", work / "tools/bin/patchelf")
-        second = Machine(other.absolute(), work / "store", 1 if first.cores > 1 else 2)
+            patchelf = work / "tools/bin/patchelf"
+            programs = [unpack_nix(work / suite, patchelf, suite) for suite in SUITES]
+        cores = 1 if first.cores > 1 else 2
+        others = [Machine(nix.absolute(), work / "store", cores) for nix in programs]
         outputs = [f"paged-attention-{backend}" for backend in args.backends]
-        return 0 if compare(first, second, outputs) else 1
+        return 0 if compare(first, others, outputs) else 1
 
 
 if __name__ == "__main__":

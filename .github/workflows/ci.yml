@@ -30,8 +30,34 @@ jobs:
           name: macos-wheel
           path: result/dist/*.whl
           if-no-files-found: error
+      - name: Build for Arm Linux
+        run: nix build -L .#paged-attention-cpu-aarch64
+      - uses: actions/upload-artifact@v4
+        with:
+          name: arm-wheel
+          path: result/dist/*.whl
+          if-no-files-found: error
       - name: Build every backend, lint and test
         run: nix flake check -L --keep-going
+
+  readme:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v6
+      - uses: cachix/install-nix-action@v31
+      - run: nix run
+      - run: nix develop -c pytest tests/package/test_docs.py
+      - run: nix run .#find-wheel -- --torch 2.13 --cuda 13.0
+      - run: python python/find_flash_attn_wheel.py --torch 2.13 --cuda 13.0
+
+  arm:
+    runs-on: ubuntu-24.04-arm
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v6
+      - uses: cachix/install-nix-action@v31
+      - run: nix flake check -L
 
   macos:
     runs-on: macos-15
@@ -40,7 +66,7 @@ jobs:
       - uses: actions/checkout@v6
       - uses: cachix/install-nix-action@v31
       - name: Build
-        run: nix build -L .#paged-attention-cpu .#paged-attention-metal
+        run: nix build -L . .#paged-attention-cpu
       - name: Test the NEON kernels
         run: nix develop .#shell -c pytest tests/ops --backend cpu
       - name: Compile the shaders with Apple's compiler
@@ -50,14 +76,17 @@ jobs:
         continue-on-error: true
         run: nix develop .#shell -c pytest tests/ops tests/metal/test_kernels.py --backend mps
 
-  macos-cross-built:
+  cross-built:
     needs: linux
-    runs-on: macos-15
+    runs-on: ${{ matrix.machine.runner }}
     timeout-minutes: 30
     strategy:
       fail-fast: false
       matrix:
         torch: ["torch==2.10.0", "torch"]
+        machine:
+          - { runner: macos-15, wheel: macos-wheel }
+          - { runner: ubuntu-24.04-arm, wheel: arm-wheel }
     steps:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v5
@@ -65,9 +94,9 @@ jobs:
           python-version: "3.12"
       - uses: actions/download-artifact@v4
         with:
-          name: macos-wheel
+          name: ${{ matrix.machine.wheel }}
           path: dist
-      - name: Test the wheel that Linux built, in pip's torch
+      - name: Test the wheel that x86-64 built, in pip's torch
         env:
           TORCH: ${{ matrix.torch }}
         run: |

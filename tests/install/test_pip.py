@@ -58,6 +58,13 @@ def conda_python(tmp_path):
     shutil.rmtree(prefix, ignore_errors=True)
 
 
+def check_suite(python, torch, folder):
+    assert run(python, "-c", "import torch; print(torch.__version__)", cwd="/").startswith(torch)
+    check_installed(python, folder)
+    suite = ("-m", "pytest", REPOSITORY / "tests/ops", "--backend", "cpu", "-p", "no:cacheprovider")
+    print(run(python, *suite, "-q", cwd=folder).splitlines()[-1])
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("python", "torch"), [("3.10", "2.10"), ("3.12", "2.13"), ("3.13", "2.14")]
@@ -65,10 +72,18 @@ def conda_python(tmp_path):
 def test_one_wheel_passes_the_suite_on_every_torch(conda_python, tmp_path, python, torch):
     program = conda_python(python, torch)
     run(program, "-m", "pip", "install", "--no-index", nix_wheel("cpu"), cwd=tmp_path)
-    assert run(program, "-c", "import torch; print(torch.__version__)", cwd="/").startswith(torch)
-    check_installed(program, tmp_path)
-    suite = ("-m", "pytest", REPOSITORY / "tests/ops", "--backend", "cpu", "-p", "no:cacheprovider")
-    print(run(program, *suite, "-q", cwd=tmp_path).splitlines()[-1])
+    check_suite(program, torch, tmp_path)
+
+
+@pytest.mark.full
+def test_it_passes_on_the_newest_torch_of_pypi(tmp_path):
+    python = new_venv(tmp_path / "venv", torch=False)
+    try:
+        wanted = ("torch==2.16.*", "numpy", "packaging", "pytest", nix_wheel("cpu"))
+        run(python, "-m", "pip", "install", "--no-compile", *wanted, cwd=tmp_path)
+        check_suite(python, "2.16", tmp_path)
+    finally:
+        shutil.rmtree(tmp_path / "venv")
 
 
 @pytest.mark.full
