@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import shutil
 from argparse import Namespace
 from typing import Any
 
 from attnix.errors import AttnixError
-from attnix.probes.interpreter import MACHINE_PROBE, choose_interpreter, examine
+from attnix.probes.interpreter import MACHINE_PROBE, VARIABLE, choose_interpreter, examine
+from attnix.probes.machine import system_facts
 from attnix.wheels.command import idle_flags
 from attnix.wheels.spellings import (
     TorchBuild,
@@ -36,6 +38,10 @@ class Unsupported(AttnixError):
 def machine_facts(flags: Namespace) -> dict[str, Any]:
     """Ask the chosen Python about itself, and about its torch unless flags say it all."""
     python = choose_interpreter(getattr(flags, "interpreter", None), "--interpreter")
+    names_all = flags.python and flags.os_arch and not _needs_torch(flags)
+    if names_all and python.origin == VARIABLE and not shutil.which(python.command):
+        # `nix run` names the Python on the path, and a machine may have none.
+        return system_facts() | {"executable": None}
     return examine(python, _IMPORT_SECONDS, torch=_needs_torch(flags))
 
 
@@ -88,6 +94,8 @@ def detect_target(
 
 def is_examined(target: Target, facts: dict[str, Any]) -> bool:
     """Whether the examined Python is the target's, which flags may have made another."""
+    if facts["executable"] is None:
+        return False
     try:
         return (target.python, target.platform) == (_python(facts), _platform(facts, None))
     except Unsupported:
