@@ -104,8 +104,43 @@ def test_sageattention_passes_both_checks_and_rebuilds():
     package = build(".#sageattention")
     log = nixw("build", "-L", "--no-link", "--rebuild", ".#sageattention").stderr
     assert log.count("sm_90a with HGMMA, IGMMA") == 10
-    assert log.count("% off SDPA") == 30
+    assert log.count("% off SDPA") == 40
+    assert log.count("length 256, scale 0.3: ") == 10
     assert len(list(package.glob("dist/sageattention-*.whl"))) == 1
+    program = (
+        "from sageattention.core import sageattn\n"
+        "try: sageattn(0, 0, 0, attn_mask=1)\n"
+        "except TypeError as error: print(error)"
+    )
+    assert run_python(package, program).startswith("sageattn would ignore attn_mask")
+
+
+def launch_check(source, archs):
+    """SageAttention's launch check alone, since `hider` has no Triton kernel for the other."""
+    scripts = f"{ROOT}/nix/sageattention/scripts"
+    script = 'python "$sageScripts/check_launches.py" "$TORCH_CUDA_ARCH_LIST"'
+    return f"""buildExtension {{
+      src = {source}; cudaArchList = "{archs}"; env.sageScripts = {scripts};
+      check = builtins.toFile "check.sh" ''{script}'';
+    }}"""
+
+
+def test_a_fake_implementation_that_hides_its_op_fails_the_launch_check(tmp_path):
+    source = shutil.copytree(PROJECTS / "hider", tmp_path / "hider")
+    (source / "unbuilt").write_text(str(tmp_path))
+    log = nixw("build", "-L", "--no-link", *installable(launch_check(source, "8.0;9.0"))).stderr
+    assert (log.count("sm_80 with HMMA"), log.count("sm_90 with HMMA")) == (6, 6)
+
+    entry = source / "sageattention/__init__.py"
+    entry.write_text(
+        entry.read_text().replace("def _attend_on_hopper_fake", "def attend_on_hopper")
+    )
+    log = failure(launch_check(source, "8.0;9.0"))
+    assert log.count("sm_80 with HMMA") == 6
+    assert (
+        "sageattn, head size 64, not causal, length 200 launches no attention kernel for sm_90"
+        in log
+    )
 
 
 @pytest.fixture

@@ -1,9 +1,8 @@
-"""Calls that reach each of SageAttention's Triton attention kernels, on CPU tensors."""
+"""Calls that reach each of SageAttention's attention kernels."""
 
 from dataclasses import dataclass
 from importlib import import_module
 from itertools import product
-from unittest import mock
 
 import torch
 
@@ -12,15 +11,16 @@ HEADS, KV_HEADS = 2, 1
 
 @dataclass(frozen=True)
 class Case:
-    packed: bool  # through sageattn_varlen
+    function: str
     head_size: int
     causal: bool
     length: int
+    scale: float | None = None
 
     def __str__(self) -> str:
-        function = "sageattn_varlen" if self.packed else "sageattn"
         mask = "causal" if self.causal else "not causal"
-        return f"{function}, head size {self.head_size}, {mask}, length {self.length}"
+        scale = f", scale {self.scale}" if self.scale else ""
+        return f"{self.function}, head size {self.head_size}, {mask}, length {self.length}{scale}"
 
     def inputs(self) -> list[torch.Tensor]:
         """q, k and v as [1, heads, length, head size]."""
@@ -31,24 +31,21 @@ class Case:
         ]
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        sage = import_module("sageattention")
-        # From version 2, sageattn asks the GPU which kernel to use, and this is the Triton one.
-        dense = getattr(sage, "sageattn_qk_int8_pv_fp16_triton", sage.sageattn)
+        function = getattr(import_module("sageattention"), self.function)
+        options = {"is_causal": self.causal} | ({"scale": self.scale} if self.scale else {})
         out: torch.Tensor
-        with mock.patch("torch.cuda.set_device"):
-            if self.packed:
-                tokens = (x[0].transpose(0, 1) for x in (q, k, v))
-                ends = torch.tensor([0, self.length], dtype=torch.int32)
-                lengths = (ends, ends, self.length, self.length)
-                out = sage.sageattn_varlen(*tokens, *lengths, is_causal=self.causal)
-                return out.transpose(0, 1)[None]
-            out = dense(q, k, v, is_causal=self.causal)
-            return out
+        if "varlen" in self.function:
+            tokens = (x[0].transpose(0, 1) for x in (q, k, v))
+            ends = torch.tensor([0, self.length], dtype=torch.int32).to(q.device)
+            out = function(*tokens, ends, ends, self.length, self.length, **options)
+            return out.transpose(0, 1)[None]
+        out = function(q, k, v, **options)
+        return out
 
 
-def cases(*lengths: int) -> list[Case]:
-    kernels = ((False, 64), (False, 96), (False, 128), (True, 64), (True, 128))
+def cases(function: str, *lengths: int, scale: float | None = None) -> list[Case]:
+    head_sizes = (64, 128) if "varlen" in function else (64, 96, 128)
     return [
-        Case(packed, head_size, causal, length)
-        for (packed, head_size), causal, length in product(kernels, (False, True), lengths)
+        Case(function, head_size, causal, length, scale)
+        for head_size, causal, length in product(head_sizes, (False, True), lengths)
     ]
