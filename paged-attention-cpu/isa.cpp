@@ -16,6 +16,7 @@ struct Isa {
   const char* name;
   const Kernels& kernels;
   bool supported;
+  bool only_if_forced = false;
 };
 
 // Whether `text` is `name`, in any letter case and between any spaces.
@@ -31,7 +32,7 @@ const Isa& current_isa() {
   [[maybe_unused]] static const Features has = detect_features();
   static const Isa best_first[] = {
 #if defined(__x86_64__)
-      {"avx512_bf16", kAvx512Bf16, has.bf16},
+      {"avx512_bf16", kAvx512Bf16, has.bf16, has.slow_bf16},
       {"avx512", kAvx512, has.avx512},
       {"avx2", kAvx2, has.avx2},
 #elif defined(__aarch64__)
@@ -43,8 +44,9 @@ const Isa& current_isa() {
 
   // Read on every call, so that one process can compare instruction sets.
   const char* forced = std::getenv("PAGED_ATTENTION_CPU_ISA");
+  const bool is_forced = forced && !spells(forced, "");
   for (const Isa& isa : best_first) {
-    if (isa.supported && (!forced || spells(forced, "") || spells(forced, isa.name))) return isa;
+    if (isa.supported && (is_forced ? spells(forced, isa.name) : !isa.only_if_forced)) return isa;
   }
   std::string names;
   for (const Isa& isa : best_first) {

@@ -32,6 +32,8 @@ def test_default_is_the_best_that_linux_reports(monkeypatch, value):
         "avx2": {"avx2", "fma", "f16c"},
         "baseline": set(),
     }
+    if "amx_bf16" in flags:
+        del needs["avx512_bf16"]
     assert paged_attention.ops.cpu_isa() == next(isa for isa in needs if needs[isa] <= flags)
 
 
