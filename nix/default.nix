@@ -26,6 +26,7 @@ let
 
     compilers = call ./kernel/compilers.nix;
     armCompilers = call ./kernel/arm-compilers.nix;
+    lockedCutlass = call ./kernel/cutlass.nix;
     buildKernel = call ./kernel;
     testKernel = call ./kernel/test-kernel.nix;
     kernelShell = call ./shell/kernel.nix;

@@ -4,6 +4,7 @@ let
   headersOnly = [
     "torch-headers"
     "cutlass"
+    "cutlass-4-3"
   ];
 in
 builtins.mapAttrs (

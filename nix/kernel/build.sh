@@ -6,4 +6,5 @@ export TERM=dumb
 
 exec python -m attnix build "$src" --manifest "$manifest" --backend "$backend" \
   --out "$out" --build-dir "$NIX_BUILD_TOP/objects" --jobs "$NIX_BUILD_CORES" \
-  --toolchain-id "$toolchainId" ${archs:+"--archs=$archs"} ${torchInclude:+"--torch-include=$torchInclude"}
+  --toolchain-id "$toolchainId" ${archs:+"--archs=$archs"} ${cutlass:+"--cutlass=$cutlass"} \
+  ${torchInclude:+"--torch-include=$torchInclude"}

@@ -8,6 +8,7 @@
   armCompilers,
   compilers,
   cuda,
+  lockedCutlass,
   runBash,
   toolchains,
 }:
@@ -20,6 +21,8 @@ import ../overridable.nix (
     archs ? null,
     # "aarch64-linux" builds for Arm Linux.
     crossSystem ? null,
+    # A folder with CUTLASS, for a project that depends on it. The default is the nearest locked one.
+    cutlass ? null,
     # Replaces attributes of the package's `meta`.
     meta ? { },
   }:
@@ -47,7 +50,9 @@ import ../overridable.nix (
         .${backend} or (noTorch backend);
 
     compiler =
-      if isCross then
+      if !project.isNative then
+        { tools = [ ]; variables = { }; }
+      else if isCross then
         armCompilers.${backend} or (throw "buildKernel: only cpu and cuda are built for ${crossSystem}, not ${backend}")
       else if !isStable && backend == "cuda" then
         # That torch needs the nvcc of its own CUDA, and the headers of cuBLAS and its kin.
@@ -56,7 +61,11 @@ import ../overridable.nix (
         compilers.${backend};
 
     tools = (if isStable then [ ] else [ torch ]) ++ [ toolchains.builder ] ++ compiler.tools;
-    locks = map (tool: tool.lock) (tools ++ [ torch ]);
+    locks = map (tool: tool.lock) (tools ++ (if project.isNative then [ torch ] else [ ]));
+
+    # The torch that can import it on the machine that builds it, if there is one.
+    loadsOn =
+      if !project.isNative then "cpu" else if !isCross && builtins.elem backend [ "cpu" "cuda" ] then backend else null;
   in
   if !(builtins.isString backend && compilers ? ${backend}) then
     throw "buildKernel: backend must be cpu, cuda, rocm or metal, got ${builtins.toJSON backend}"
@@ -72,11 +81,14 @@ import ../overridable.nix (
           inherit backend tools;
           inherit (project) src manifest;
           archs = if archs == null then "" else import ../arch-text.nix "buildKernel: archs" archs;
-          torchInclude = if isStable then "${torch}/include" else "";
+          cutlass =
+            if cutlass != null then "${cutlass}" else if project.cutlass != null then lockedCutlass project.cutlass else "";
+          torchInclude = if isStable && project.isNative then "${torch}/include" else "";
           toolchainId = builtins.hashString "sha256" (builtins.toJSON locks);
           PYTHONPATH = "${import ./builder-source.nix}:${toolchains.builder}/lib/python3.12/site-packages";
           allowedReferences = [ ];
         }
       )
+      // { inherit loadsOn; }
     )
 )

@@ -36,6 +36,10 @@ let
   package = "torch-ext/${builtins.replaceStrings [ "-" ] [ "_" ] name}";
   files = concatMap sources ([ (manifest.torch or { }) ] ++ attrValues kernels) ++ [ "LICENSE" package ];
 
+  depends = concatMap (kernel: if isList (kernel.depends or null) then kernel.depends else [ ]) (attrValues kernels);
+  cutlasses = filter isList (map (builtins.match "cutlass_([1-9][0-9]?)_([1-9]?[0-9])") (filter isString depends));
+  isNative = manifest ? torch && !isOn "universal";
+
   stated = import ../read-version.nix (src + "/${package}/__init__.py");
   counted = if builtins.isInt (manifest.general.version or null) then manifest.general.version else 1;
 in
@@ -43,10 +47,10 @@ in
   name = dashedName;
   version = if stated == null then toString counted else stated;
   license = manifest.general.license or null;
-  usesFullApi =
-    manifest ? torch
-    && !isOn "universal"
-    && !isString (manifest.torch.stable-abi.${backend} or manifest.torch.stable-abi or null);
+  inherit isNative;
+  usesFullApi = isNative && !isString (manifest.torch.stable-abi.${backend} or manifest.torch.stable-abi or null);
+  # Such as [ 3 8 ], or null.
+  cutlass = if cutlasses == [ ] then null else map builtins.fromJSON (builtins.head cutlasses);
   # The builder reads JSON too. Its errors name this file, so it keeps the name that users know.
   manifest = builtins.toFile "build.toml" (
     builtins.toJSON (if all == { } then manifest else manifest // { kernel = kernels; })

@@ -124,6 +124,15 @@ def refusal(capfd, *arguments, code=1):
     return line
 
 
+def failure(capfd, project, *flags):
+    """Runs a build that must fail after it has compiled, and returns its last line."""
+    capfd.readouterr()
+    assert main(["build", str(project), *map(str, flags)]) == 1
+    line = capfd.readouterr().err.splitlines()[-1]
+    assert line.startswith("error: ")
+    return line
+
+
 def import_folder(folder):
     name = f"built_{len(sys.modules)}"
     spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")

@@ -5,11 +5,11 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import time
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -115,6 +115,22 @@ def test_a_variant_of_earlier_sources_goes_but_another_backend_s_stays(tiny):
     assert other == "torch-cuda" and ours.startswith("torch-stable-abi29-cpu-")
 
 
+def test_an_earlier_version_s_wheel_goes_and_all_others_stay(tiny):
+    first = build(tiny).wheel
+    others = [
+        first.name.replace("+cpu", "+cuda"),
+        first.name.replace("tiny_kernel", "other_kernel"),
+        "tiny_kernel-1+cpu-py3-none-manylinux_2_28_riscv64.whl",
+        "notes.whl",
+    ]
+    write(first.parent, dict.fromkeys(others, ""))
+    append(tiny / "torch-ext/tiny_kernel/__init__.py", '__version__ = "2.5"\n')
+    build(tiny)
+    newest = first.name.replace("-1+cpu", "-2.5+cpu")
+    assert newest != first.name
+    assert {path.name for path in first.parent.iterdir()} == {newest, *others}
+
+
 def test_a_failed_build_keeps_the_last_output(tiny, capfd):
     before = contents(build(tiny).root)
     write(tiny, {"cpu/unlisted.h": ""})
@@ -131,11 +147,23 @@ def test_a_file_dropped_from_the_manifest_is_gone_from_the_build_folder(tiny):
     assert main(["build", str(tiny)]) == 1
 
 
-def test_a_killed_build_leaves_nothing_to_trip_over(tiny, tmp_path, monkeypatch):
-    armed, reached = tmp_path / "armed", tmp_path / "reached"
+def is_running(pid):
+    """A process that has ended counts as such before anyone collects it."""
+    try:
+        os.kill(pid, 0)
+        return sys.platform != "linux" or " Z " not in Path(f"/proc/{pid}/stat").read_text()
+    except (ProcessLookupError, FileNotFoundError):
+        return False
+
+
+def test_a_killed_build_stops_its_compilers_and_leaves_nothing_to_trip_over(
+    tiny, tmp_path, monkeypatch
+):
+    armed, reached, survived = (tmp_path / name for name in ("armed", "reached", "survived"))
     script = f"""
     if [[ -e {armed} && $* == *other.cpp*-o* && $* == *-c* ]]; then
-      echo half > "${{@: -1}}"; echo $$ > {reached}.new; mv {reached}.new {reached}; exec sleep 60
+      echo half > "${{@: -1}}"; echo $$ > {reached}.new; mv {reached}.new {reached}
+      sleep 60; touch {survived}
     fi"""
     monkeypatch.setenv("CXX", str(wrapped_compiler(tmp_path, script)))
     expected = contents(build(write(tmp_path / "clean", TINY), "--no-wheel").root)
@@ -145,8 +173,11 @@ def test_a_killed_build_leaves_nothing_to_trip_over(tiny, tmp_path, monkeypatch)
         while not reached.exists():
             assert child.poll() is None
             time.sleep(0.02)
-        os.killpg(child.pid, signal.SIGKILL)
-        os.kill(int(reached.read_text()), signal.SIGKILL)
+        child.kill()
+    # Left alone, the compiler would go on and say so.
+    while is_running(int(reached.read_text())):
+        time.sleep(0.02)
+    assert not survived.exists()
     armed.unlink()
     assert not (tiny / "build/cpu").exists()
     assert contents(build(tiny, "--no-wheel").root) == expected

@@ -19,6 +19,7 @@ from builder.projects import (
     contents,
     copy_template,
     edit,
+    failure,
     refusal,
     write,
 )
@@ -90,6 +91,68 @@ def test_cuda_is_the_same_in_any_folder_with_any_jobs(tmp_path, monkeypatch):
 def test_the_template_compiles_for_cuda_and_links_torch_s_stream_function(tmp_path):
     output = build(copy_template(tmp_path), "--archs", "9.0", "--no-wheel", backend="cuda")
     assert [name for name in needed(output) if "cuda" in name] == ["libtorch_cuda.so"]
+
+
+@needs_nvcc
+def test_a_device_lambda_and_a_call_to_the_driver(tmp_path):
+    project = gpu_project(tmp_path, "cuda")
+    code = """
+#include <cuda.h>
+template <typename F> __global__ void apply(F f) { f(); }
+static int launch() { apply<<<1, 1>>>([] __device__() {}); return cuInit(0); }
+static const int launched = launch();
+"""
+    append(project / "gpu.cu", code)
+    assert "libcuda.so.1" in needed(build(project, "--archs", "9.0", backend="cuda"))
+
+
+@needs_nvcc
+def test_sections_for_a_newer_toolkit_or_for_other_gpus(tmp_path, capfd):
+    more = """
+[kernel.future]
+backend = "cuda"
+src = ["future.cu"]
+cuda-minver = "99.0"
+[kernel.hopper]
+backend = "cuda"
+src = ["hopper.cu"]
+cuda-capabilities = ["9.0a"]
+"""
+    project = write(gpu_project(tmp_path, "cuda", more), {"future.cu": "#error", "hopper.cu": ""})
+    output = build(project, "--archs", "8.0", backend="cuda")
+    notices = capfd.readouterr().err
+    assert "[kernel.future] is skipped: it needs CUDA 99.0" in notices
+    assert "[kernel.hopper] is for other GPUs; building 9.0a" in notices
+    assert output.record["archs"] == ["8.0", "9.0a"]
+
+
+@needs_nvcc
+def test_a_toolkit_that_is_too_new_says_what_to_do(tmp_path, capfd):
+    project = gpu_project(tmp_path, "cuda")
+    edit(project / "build.toml", "[general]", '[general]\ncuda-maxver = "11.8"')
+    line = refusal(capfd, "build", project, "--backend", "cuda")
+    assert "asks for CUDA 11.8 or older" in line and "set CUDA_HOME to such a toolkit" in line
+
+
+@pytest.mark.parametrize(
+    ("gpu", "archs"),
+    [
+        pytest.param("cuda", "9.0", marks=needs_nvcc),
+        pytest.param("rocm", "gfx942", marks=needs_hip),
+    ],
+)
+def test_a_gpu_library_that_would_not_load_fails(tmp_path, capfd, gpu, archs):
+    project = gpu_project(tmp_path, gpu)
+    append(project / "gpu.cu", "int absent(float); static const int called = absent(1);")
+    line = failure(capfd, project, "--backend", gpu, "--archs", archs)
+    assert line.startswith("error: nothing defines absent(float). ")
+
+
+@needs_hip
+def test_hip_s_headers_are_refused_by_name(tmp_path, capfd):
+    project = write(gpu_project(tmp_path, "rocm"), {"gpu.cu": "#include <hip/hip_runtime.h>"})
+    line = failure(capfd, project, "--backend", "rocm", "--archs", "gfx942")
+    assert "gpu.cu includes hip/hip_runtime.h, but hipify and the headers of HIP" in line
 
 
 @needs_hip
@@ -180,7 +243,7 @@ def test_metal_that_cannot_be_embedded(files, message):
 
 
 @needs_zig
-def test_metal_cross_links_against_the_system_s_libcxx(tmp_path, monkeypatch):
+def test_metal_cross_links_against_the_system_s_libcxx(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("CXX", "zig c++ -target aarch64-macos.14.0")
     monkeypatch.setenv("ZIG_GLOBAL_CACHE_DIR", str(tmp_path / "cache"))
     outputs = []
@@ -198,3 +261,7 @@ def test_metal_cross_links_against_the_system_s_libcxx(tmp_path, monkeypatch):
         assert text in library
     symbols = output_of("llvm-nm", outputs[0].library)
     assert re.search(r" U ___cxa_throw$", symbols, re.MULTILINE)
+
+    write(project, {"m.cpp": "int absent(float); static const int called = absent(1);"})
+    line = failure(capfd, project, "--backend", "metal")
+    assert line.startswith("error: nothing defines absent(float). ")

@@ -161,7 +161,7 @@ def test_a_mistake_is_named(load, edition, old, new, message):
     ("old", "new", "message"),
     [
         ("cpp-cuda", "rust-cuda", r"Rust kernels \(rust-cuda\) are not supported"),
-        ("depends = []", 'depends = ["cutlass_3_8"]', r"'cutlass_3_8' is not supplied"),
+        ("depends = []", 'depends = ["cutlass_sycl"]', r"'cutlass_sycl' is not supplied"),
         ('"cpu", "cuda"', '"cpu", "xpu"', r"there are no cuda kernels"),
     ],
 )

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from attnix.build.binaries import read_needs
 from attnix.build.compiler import find_compiler
 from attnix.build.platform_tag import platform_tag
 
@@ -22,7 +23,7 @@ def tag(folder, version, *, system="libc.so.6", text=""):
     named = [f"-Wl,-soname,{system}", "-Wl,--version-script,versions"]
     subprocess.run([*link, "system.cpp", *named, "-o", "system.so"], cwd=folder, check=True)
     subprocess.run([*link, "user.cpp", "system.so", "-o", "user.so"], cwd=folder, check=True)
-    return platform_tag(compiler, (folder / "user.so").read_bytes())
+    return platform_tag(compiler, read_needs((folder / "user.so").read_bytes()))
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,17 @@ def test_the_record(tiny):
     assert record["tools"]["headers"].startswith("torch 2.")
 
 
+def test_the_source_hash_is_that_of_earlier_releases(tiny):
+    released = "6cc68d193b727213e6c0ce19b5d8bcae78248098b186e5b4e90ca5b58c3b0a40"
+    assert build(tiny, "--no-wheel").record["source-sha256"] == released
+
+
+def test_a_linked_folder_is_reported(installed, tmp_path, capfd):
+    (installed / "extra").symlink_to(write(tmp_path / "elsewhere", {"__init__.py": ""}))
+    code, out = verify(capfd, "installed_kernel")
+    assert (code, out.split("\n  ")[1:]) == (1, ["extra/__init__.py was added\n"])
+
+
 def test_every_form_of_an_untouched_build_passes(template, installed, capfd):
     write(installed, {"__pycache__/x.pyc": ""})
     project = template.root.parents[1]

@@ -1,12 +1,13 @@
 """The flake as other projects use it: its templates and `lib`."""
 
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 
-from flake.support import ROOT, build, evaluate, nixw
+from flake.support import ROOT, append, build, evaluate, nixw
 
 pytestmark = pytest.mark.host
 
@@ -59,6 +60,67 @@ def test_the_flake_itself_is_a_source_for_other_archs(checkout):
     """
     own, offered = json.loads(evaluate(expression).stdout)
     assert own == offered
+
+
+def kernel_of(project, arguments=""):
+    return f"(import {ROOT}/nix).buildKernel {{ src = {project}; {arguments} }}"
+
+
+def inputs_of(kernel):
+    """The names of all derivations that building it takes."""
+    listed = nixw("path-info", "--derivation", "--recursive", "--impure", "--expr", kernel).stdout
+    return " ".join(line.partition("-")[2] for line in listed.split())
+
+
+@pytest.mark.parametrize(
+    ("wanted", "used"), [("3_5", "3.6"), ("3_9", "3.8"), ("4_0", "4.2"), ("4_5", "4.3")]
+)
+def test_the_nearest_locked_cutlass_is_fetched_on_request(project, wanted, used):
+    assert "cutlass" not in inputs_of(kernel_of(project))
+    section = f'[kernel.c]\nbackend = "cpu"\nsrc = ["c.cpp"]\ndepends = ["cutlass_{wanted}"]\n'
+    append(project / "build.toml", section)
+    (project / "c.cpp").write_text(
+        "#include <cutlass/version.h>\n"
+        "#if !__has_include(<cutlass/util/host_tensor.h>)\n#error\n#endif\n"
+    )
+    [record] = build("--impure", "--expr", kernel_of(project)).glob("python/*/build-record.json")
+    assert json.loads(record.read_text())["tools"]["cutlass"].startswith(f"CUTLASS {used}.")
+
+
+def test_a_cutlass_that_is_not_locked_is_the_user_s_to_pass(project, tmp_path):
+    section = '[kernel.c]\nbackend = "cpu"\nsrc = ["c.cpp"]\ndepends = ["cutlass_2_10"]\n'
+    append(project / "build.toml", section)
+    (project / "c.cpp").write_text("#include <cutlass/cutlass.h>\nstatic_assert(MINE);\n")
+    refused = nixw("build", "--no-link", "--impure", "--expr", kernel_of(project), check=False)
+    assert "no 2.x is locked; pass your own copy as `cutlass`" in refused.stderr
+    (tmp_path / "own/include/cutlass").mkdir(parents=True)
+    (tmp_path / "own/include/cutlass/cutlass.h").write_text("#define MINE true\n")
+    assert build("--impure", "--expr", kernel_of(project, f"cutlass = {tmp_path}/own;")).is_dir()
+
+
+def test_pure_python_fetches_no_compiler_and_is_imported_by_its_test(tmp_path):
+    (tmp_path / "plain/torch-ext/plain").mkdir(parents=True)
+    (tmp_path / "plain/build.toml").write_text('[general]\nname = "plain"\nuniversal = true\n')
+    entry = tmp_path / "plain/torch-ext/plain/__init__.py"
+    entry.write_text("")
+    kernel = kernel_of(tmp_path / "plain", 'backend = "cuda";')
+    assert not re.search("attnix-(gcc|nvcc|torch-headers|cuda)", inputs_of(kernel))
+
+    test = f"(import {ROOT}/nix).testKernel {{ kernel = {kernel}; }}"
+    build("--impure", "--expr", test)
+    entry.write_text("import absent_package\n")
+    failed = nixw("build", "-L", "--no-link", "--impure", "--expr", test, check=False)
+    assert failed.returncode and "No module named 'absent_package'" in failed.stderr
+
+
+@pytest.mark.full
+def test_a_cuda_build_is_imported_by_its_test(project):
+    kernel = kernel_of(project, 'backend = "cuda"; archs = "9.0";')
+    test = f"(import {ROOT}/nix).testKernel {{ kernel = {kernel}; }}"
+    assert (
+        "imported squared_relu"
+        in nixw("build", "-L", "--no-link", "--impure", "--expr", test).stderr
+    )
 
 
 @pytest.mark.full

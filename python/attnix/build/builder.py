@@ -13,12 +13,17 @@ from attnix.build import package
 from attnix.build.archs import split_archs
 from attnix.build.backends import BACKENDS
 from attnix.build.backends.base import Backend, Context
+from attnix.build.binaries import read_needs
 from attnix.build.compiler import find_compiler
+from attnix.build.failures import explain
+from attnix.build.headers import cutlass_headers, python_headers, torch_headers
+from attnix.build.ninja import StepError
 from attnix.build.plan import ID_MACRO, make_plan
 from attnix.build.platform_tag import platform_tag
 from attnix.build.project import Project, VersionRange
 from attnix.build.sources import Files, Sources, digest, read_sources
-from attnix.build.table import Version, dotted
+from attnix.build.symbols import check_symbols, uses_python
+from attnix.build.table import Version
 from attnix.build.torch_install import find_torch
 from attnix.build.workspace import claim, compile_library, locked
 from attnix.errors import AttnixError, UsageError
@@ -33,6 +38,7 @@ class Options:
     jobs: int | None = None
     torch_include: Path | None = None
     toolchain_id: str | None = None
+    cutlass: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,7 @@ class Built:
     license: bytes | None
     torch_bounds: tuple[Version, Version]
     platform: str  # the wheel's platform tag
+    python: str  # such as 3.12, if the library calls Python; else empty
 
 
 def build(root: Path, project: Project, options: Options) -> Built:
@@ -58,7 +65,10 @@ def build(root: Path, project: Project, options: Options) -> Built:
         "source-sha256": sources.sha256,
         "toolchain-lock": options.toolchain_id,
     }
+    if options.cutlass and not project.cutlass:
+        raise UsageError(f"no {project.backend} kernel depends on CUTLASS; leave out --cutlass")
     native: Files = {}
+    python = ""
     if project.sections:
         backend = _set_up(project, sources, options)
         record |= _describe(backend)
@@ -67,11 +77,17 @@ def build(root: Path, project: Project, options: Options) -> Built:
         with locked(options.build_dir):
             toolchain = digest([record["tools"], options.toolchain_id])
             plan = make_plan(backend, build_id)
-            library = compile_library(options.build_dir, backend, plan, toolchain)
+            try:
+                library = compile_library(options.build_dir, backend, plan, toolchain)
+            except StepError as error:
+                raise AttnixError(explain(str(error), root, backend)) from None
+        needs = read_needs(library)
+        check_symbols(backend, needs)
+        python = backend.context.headers["python"].label if uses_python(needs) else ""
         native = {f"{build_id}.so": library}
         variants, archs = package.variant_names(backend), backend.archs
         headers = backend.context.torch.version
-        platform = platform_tag(backend.context.compiler, library)
+        platform = platform_tag(backend.context.compiler, needs)
     else:
         build_id = _build_id(project, record)
         variants, archs, headers, platform = [f"torch-{project.backend}"], (), (), "any"
@@ -80,7 +96,7 @@ def build(root: Path, project: Project, options: Options) -> Built:
     files = {
         **sources.python,
         **native,
-        "_ops.py": package.ops_module(project, build_id, bounds),
+        "_ops.py": package.ops_module(project, build_id, bounds, python),
         package.RECORD: package.to_json({**record, "id": build_id}),
     }
     variant = {**package.old_loader_files(project, build_id), **files}
@@ -92,6 +108,7 @@ def build(root: Path, project: Project, options: Options) -> Built:
         license=sources.license,
         torch_bounds=bounds,
         platform=platform,
+        python=python,
     )
 
 
@@ -105,9 +122,15 @@ def _set_up(project: Project, sources: Sources, options: Options) -> Backend:
             f"{compiler.command[0]} targets {compiler.system}; set CXX to one"
         )
     torch = find_torch(options.torch_include)
-    VersionRange(project.stable_abi).check("torch", torch.version[:2])
-    project.torch_versions.check("torch", torch.version[:2])
-    return kind(Context(project, sources.native, compiler, torch, archs, jobs))
+    for allowed in (VersionRange(project.stable_abi), project.torch_versions):
+        allowed.check("torch", torch.version[:2], "install such a torch, or pass --torch-include")
+    headers = {"headers": torch_headers(torch, compiler)}
+    if python := python_headers(sources.native):
+        headers = {"python": python, **headers}
+    if project.cutlass:
+        # First, since torch's folder may hold a copy too.
+        headers = {"cutlass": cutlass_headers(project.cutlass, options.cutlass), **headers}
+    return kind(Context(project, sources.native, compiler, torch, headers, archs, jobs))
 
 
 def _archs(backend: str, given: str | None) -> tuple[str, ...]:
@@ -134,11 +157,11 @@ def _default_jobs() -> int:
 def _describe(backend: Backend) -> dict[str, Any]:
     """Return what decides the library's bytes besides its sources, free of local paths."""
     context = backend.context
-    torch = f"torch {dotted(context.torch.version)}"
+    libraries = {name: headers.label for name, headers in context.headers.items()}
     steps = make_plan(backend, ID_MACRO).steps
     return {
         "archs": backend.archs,
-        "tools": {"c++": context.compiler.description, **backend.tools, "headers": torch},
+        "tools": {"c++": context.compiler.description, **backend.tools, **libraries},
         "flags": {step.label: " ".join(step.flags) for step in steps},
     }
 

@@ -36,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--jobs", "-j", type=int, metavar="N", help="default: MAX_JOBS, else one for each core")
     add("--manifest", type=Path, metavar="FILE", help="TOML or JSON (default: PROJECT/build.toml)")
     add("--torch-include", type=Path, metavar="DIR", help="default: the installed torch's headers")
+    add("--cutlass", type=Path, metavar="DIR", help="default: the installed nvidia-cutlass")
     add("--toolchain-id", metavar="TEXT", help="the toolchain's lock, for the build record")
     add("--no-wheel", action="store_true", help="leave out OUT/dist")
     return parser
@@ -57,6 +58,7 @@ def main(argv: Sequence[str]) -> int:
         jobs=args.jobs,
         torch_include=args.torch_include,
         toolchain_id=args.toolchain_id,
+        cutlass=args.cutlass,
     )
     with system_errors():
         built = build(root, project, options)

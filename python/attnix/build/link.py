@@ -37,6 +37,8 @@ def _link_linux(backend: Backend, objects: Words) -> tuple[list[Step], Files]:
         shared.append(f"-specs={GENERATED}/link.specs")
 
     torch = ["libtorch_cpu.so"] if project.stable_abi else ["libc10.so", "libtorch_cpu.so"]
+    if "python" in backend.context.headers and not project.stable_abi:
+        torch.append("libtorch_python.so")
     steps, stubs = [], []
     for stub in (*map(Stub, torch), *backend.stubs):
         source, output = f"{stub.soname}.c", f"../stubs/{stub.soname}"
@@ -61,7 +63,7 @@ def _link_linux(backend: Backend, objects: Words) -> tuple[list[Step], Files]:
         program, inputs = (*compiler.command, *compiler.path_flags), (f"{GENERATED}/{_SHIM}",)
         objects += (f"../{_SHIM}.o",)
         steps.append(Step(f"compile {_SHIM}", program, flags, inputs, objects[-1], compiles=True))
-    if any("-fopenmp" in section.cxx_flags for section in project.sections):
+    if any("-fopenmp" in section.cxx_flags for section in backend.sections):
         options.append("-fopenmp")
     libraries = (*stubs, "-Wl,--as-needed", *backend.libraries)
     after = tuple(step.output for step in steps)

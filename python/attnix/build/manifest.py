@@ -31,6 +31,7 @@ _EDITION_2_KEYS = ("universal", "cuda-minver", "cuda-maxver")
 _LATER_KEYS = ("edition", "backends", "upstream", "source", "build-layout", "kernel-depends")
 _TORCH_KEYS = ("src", "include", "pyext", "minver", "maxver", "cxx-flags", "stable-abi")
 _KERNEL_KEYS = ("src", "depends", "include", "cxx-flags")
+_CUTLASS = re.compile(r"cutlass_([0-9]{1,3})_([0-9]{1,3})")
 
 
 @dataclass(frozen=True)
@@ -161,13 +162,15 @@ def _kernel_backend(kernel: Table, edition: int) -> tuple[str, str | None]:
     if reason := _unsupported(_known_backend(kernel, backend)):
         return backend, reason
     for dependency in kernel.strings("depends"):
+        if dependency == "torch" or _CUTLASS.fullmatch(dependency):
+            continue
         if dependency.startswith("cutlass_") or dependency == "metal-cpp":
             return backend, (
                 f"the dependency {dependency!r} is not supplied; copy its headers into the "
                 "project and list them in src and include"
             )
-        if dependency != "torch":
-            raise kernel.error(f"has an unknown dependency {dependency!r}; use 'torch' or none")
+        fix = "use 'torch', a version of CUTLASS such as 'cutlass_3_8', or none"
+        raise kernel.error(f"has an unknown dependency {dependency!r}; {fix}")
     return backend, None
 
 
@@ -179,6 +182,10 @@ def _kernel_section(kernel: Table, backend: str) -> Section:
     for arch in archs:
         if not BACKENDS[backend].is_arch(arch):
             raise kernel.error(f"{keys.archs} has an unknown arch {arch!r}")
+    matches = filter(None, map(_CUTLASS.fullmatch, kernel.strings("depends")))
+    cutlass = {(int(match[1]), int(match[2])) for match in matches}
+    if len(cutlass) > 1:
+        raise kernel.error("depends on several versions of CUTLASS; keep one")
     return Section(
         name=kernel.name,
         backend=backend,
@@ -188,6 +195,7 @@ def _kernel_section(kernel: Table, backend: str) -> Section:
         gpu_flags=kernel.strings(keys.flags),
         archs=archs,
         toolkit_minver=kernel.version(keys.minver),
+        cutlass=next(iter(cutlass), ()),
     )
 
 

@@ -79,19 +79,30 @@ def find_ninja() -> str:
     return ninja
 
 
+class StepError(Exception):
+    """A step failed. The argument is what ninja printed."""
+
+
 def run_ninja(sources: Path, jobs: int, environment: Mapping[str, str]) -> None:
     """Run the build.ninja that lies beside `sources`, with progress on stderr."""
-    sys.stderr.flush()
-    command = [find_ninja(), "-f", "../build.ninja", "-j", str(jobs)]
-    status = subprocess.call(
-        command,
+    # ninja stops its compilers when it is asked to end, but not when it is killed along with us.
+    # So it has a session of its own, and a watcher asks it once our end of a pipe has closed.
+    ninja = subprocess.Popen(
+        [find_ninja(), "-f", "../build.ninja", "-j", str(jobs)],
         cwd=sources,
         env={**tool_environment(), **environment},
         stdin=subprocess.DEVNULL,
-        stdout=2,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        start_new_session=True,
     )
-    if status:
-        raise AttnixError(
-            "the build failed; see the compiler's message above (it sees only the files that "
-            "build.toml lists in src, headers included)"
-        )
+    watch = ["/bin/sh", "-c", f"read _; kill {ninja.pid}"]
+    log = []
+    with ninja, subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True) as watcher:
+        for line in ninja.stdout or ():
+            print(line, end="", file=sys.stderr, flush=True)
+            log.append(line)
+        watcher.kill()
+    if ninja.returncode:
+        raise StepError("".join(log))

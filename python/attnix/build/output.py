@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -43,11 +44,22 @@ def write_output(built: Built, out: Path, *, wheel: bool) -> list[Path]:
                 if target.exists():
                     target.rename(staging / f"{index}.old")
                 (staging / str(index)).rename(target)
-            for folder in _outdated_variants(built, out):
-                folder.rename(staging / folder.name)
+            for path in _outdated_variants(built, out) + _outdated_wheels(list(targets)[-1]):
+                path.rename(staging / path.name)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
     return list(targets)
+
+
+def _outdated_wheels(new: Path) -> list[Path]:
+    """Find the others of its project, backend and platform, which pip might take instead."""
+
+    def kind(wheel: Path) -> list[tuple[str, ...]]:
+        return re.findall(r"^(\w+)-[^-+]+\+(\w+)-.*-(?:many)?([a-z]+)[_0-9]*(.*)\.whl$", wheel.name)
+
+    return [
+        path for path in new.parent.glob("*.whl") if path != new and kind(path) == kind(new) != []
+    ]
 
 
 def _outdated_variants(built: Built, out: Path) -> list[Path]:

@@ -44,8 +44,10 @@ def torch_bounds(project: Project, headers: Version) -> tuple[Version, Version]:
     return max(project.stable_abi, allowed.lowest[:2]), newest
 
 
-def ops_module(project: Project, build_id: str, bounds: tuple[Version, Version]) -> bytes:
-    """Return `_ops.py`."""
+def ops_module(
+    project: Project, build_id: str, bounds: tuple[Version, Version], python: str
+) -> bytes:
+    """Return `_ops.py`. `python` is the one version that the library runs in, or else empty."""
     oldest, newest = bounds
     needs = f"{dotted(oldest)} to {dotted(newest)}" if newest else f"{dotted(oldest)} or newer"
     return _fill(
@@ -54,6 +56,7 @@ def ops_module(project: Project, build_id: str, bounds: tuple[Version, Version])
         library=f"{build_id}.so" if project.sections else "",
         name=project.name,
         backend=project.backend,
+        python=python,
         oldest=repr(oldest),
         newest=repr(newest),
         needs=f"torch {dotted(oldest) if oldest == newest else needs}",
@@ -62,7 +65,8 @@ def ops_module(project: Project, build_id: str, bounds: tuple[Version, Version])
 
 def old_loader_files(project: Project, build_id: str) -> Files:
     """Return the package that old loaders import from a variant folder."""
-    return {f"{project.module}/__init__.py": _fill("old_loader.py.in", id=build_id)}
+    text = _fill("old_loader.py.in", id=build_id, module=project.module)
+    return {f"{project.module}/__init__.py": text}
 
 
 def with_metadata(files: Files, project: Project, build_id: str, archs: Sequence[str]) -> Files:

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import posixpath
-import re
 from dataclasses import dataclass
 
 from attnix.build.backends.base import Backend, Words
 from attnix.build.link import GENERATED, link_steps
 from attnix.build.ninja import Step
 from attnix.build.project import Section
-from attnix.build.sources import Files, support_file
+from attnix.build.sources import Files, included_names
 
 ID_MACRO = "TORCH_EXTENSION_NAME"
-_INCLUDE = re.compile(rb'#\s*(?:include|import)\s*["<]([^">\n]+)')
 _HOST_SUFFIXES = (".cpp", ".cc", ".cxx", ".c", ".mm")
 _CODE_FLAGS = ("-fPIC", "-fvisibility=hidden", "-ffunction-sections", "-fdata-sections")
 
@@ -30,21 +28,20 @@ def make_plan(backend: Backend, build_id: str) -> Plan:
     """Plan the library whose operators live in the namespace `build_id`."""
     users = _users_of_id(backend.context.files)
     steps: dict[str, Step] = {}
-    for section in backend.context.project.sections:
+    for section in backend.sections:
         for source in section.src:
             if source.endswith(_HOST_SUFFIXES + backend.suffixes) and source not in steps:
                 defines = (f"-D{ID_MACRO}={build_id}",) if source in users else ()
                 steps[source] = _compile_step(backend, section, source, defines)
     links, generated = link_steps(backend, tuple(step.output for step in steps.values()))
-    header = support_file("registration.h")
-    return Plan(
-        (*steps.values(), *links), {"registration.h": header, **backend.generated, **generated}
-    )
+    return Plan((*steps.values(), *links), {**backend.generated, **generated})
 
 
 def _compile_step(backend: Backend, section: Section, source: str, defines: Words) -> Step:
     compiler = backend.context.compiler
     flags = _preprocessor_flags(backend, section) + defines
+    # Or gcc would make the static variables of templates one for every library in the process.
+    is_shared = compiler.family == "gcc" and not backend.context.project.stable_abi
     if source.endswith(backend.suffixes):
         program, own = backend.compile(section, source, _CODE_FLAGS)
     else:
@@ -55,6 +52,7 @@ def _compile_step(backend: Backend, section: Section, source: str, defines: Word
             "-pthread",
             f"-frandom-seed={source}",
             *_CODE_FLAGS,
+            *(["-fno-gnu-unique"] if is_shared else []),
             *section.cxx_flags,
         )
     if source.endswith(".c"):
@@ -72,9 +70,13 @@ def _standard(backend: Backend) -> int:
 
 def _preprocessor_flags(backend: Backend, section: Section) -> Words:
     project = backend.context.project
-    folders = dict.fromkeys((*section.include, "torch-ext", GENERATED))
+    # kernel-builder puts csrc on every section's path.
+    implied = ["csrc"] if any(path.startswith("csrc/") for path in backend.context.files) else []
+    folders = dict.fromkeys((*section.include, "torch-ext", GENERATED, *implied))
     flags = [f"-I{folder}" for folder in folders]
-    flags += ["-isystem", "../include", "-DNDEBUG", f"-D{project.backend.upper()}_KERNEL"]
+    for headers in backend.context.headers.values():
+        flags += [word for folder in headers.folders for word in ("-isystem", f"../{folder}")]
+    flags += ["-DNDEBUG", f"-D{project.backend.upper()}_KERNEL"]
     if project.stable_abi:
         major, minor = project.stable_abi
         flags.append(f"-DTORCH_TARGET_VERSION=0x{major << 56 | minor << 48:016x}")
@@ -85,10 +87,7 @@ def _preprocessor_flags(backend: Backend, section: Section) -> Words:
 
 def _users_of_id(files: Files) -> set[str]:
     """Return the files that can see the id. Every edit changes it, so only they are given it."""
-    included = {
-        path: {posixpath.basename(name.decode(errors="replace")) for name in _INCLUDE.findall(text)}
-        for path, text in files.items()
-    }
+    included = {path: set(map(posixpath.basename, included_names(files[path]))) for path in files}
     users: set[str] = set()
     found = {path for path, text in files.items() if ID_MACRO.encode() in text}
     while found:

@@ -2,44 +2,19 @@
 
 from __future__ import annotations
 
-import io
-
+from attnix.build.binaries import Needs
 from attnix.build.compiler import Compiler
-from attnix.errors import AttnixError
 
 _MANYLINUX_2_28 = {"GLIBC": (2, 28), "GLIBCXX": (3, 4, 24), "CXXABI": (1, 3, 11), "GCC": (7,)}
 
 
-def platform_tag(compiler: Compiler, library: bytes) -> str:
+def platform_tag(compiler: Compiler, needs: Needs) -> str:
     """Return the widest tag that the library's symbol versions allow."""
     if compiler.system == "darwin":
         return f"macosx_{compiler.macos}_0_{compiler.machine.replace('aarch64', 'arm64')}"
-    libraries, versions = _needs(library)
-    other_libc = any(name.startswith("libc.") and name != "libc.so.6" for name in libraries)
-    portable = not other_libc and all(map(_is_in_manylinux, versions))
+    other_libc = any(name.startswith("libc.") and name != "libc.so.6" for name in needs.libraries)
+    portable = not other_libc and all(map(_is_in_manylinux, needs.versions))
     return f"{'manylinux_2_28' if portable else 'linux'}_{compiler.machine}"
-
-
-def _needs(library: bytes) -> tuple[list[str], list[str]]:
-    """The libraries that an ELF file loads, and the symbol versions that it asks of them."""
-    try:
-        from elftools.elf.elffile import ELFFile
-    except ImportError:
-        raise AttnixError("a build for Linux needs pyelftools; install it") from None
-
-    elf = ELFFile(io.BytesIO(library))
-    libraries = [
-        tag.needed
-        for section in elf.iter_sections("SHT_DYNAMIC")
-        for tag in section.iter_tags("DT_NEEDED")
-    ]
-    versions = [
-        version.name
-        for section in elf.iter_sections("SHT_GNU_verneed")
-        for _, asked in section.iter_versions()
-        for version in asked
-    ]
-    return libraries, versions
 
 
 def _is_in_manylinux(version: str) -> bool:

@@ -16,7 +16,7 @@ class VersionRange:
     lowest: Version = ()
     highest: Version = ()
 
-    def check(self, what: str, found: Version) -> None:
+    def check(self, what: str, found: Version, fix: str) -> None:
         """Refuse a major.minor version outside the range."""
         if found < self.lowest[:2]:
             bound = f"{dotted(self.lowest)} or newer"
@@ -24,7 +24,7 @@ class VersionRange:
             bound = f"{dotted(self.highest)} or older"
         else:
             return
-        raise AttnixError(f"build.toml asks for {what} {bound}, but this is {dotted(found)}")
+        raise AttnixError(f"build.toml asks for {what} {bound}, but this is {dotted(found)}; {fix}")
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Section:
     gpu_flags: tuple[str, ...] = ()
     archs: tuple[str, ...] = ()
     toolkit_minver: Version = ()
+    cutlass: Version = ()
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,15 @@ class Project:
     @property
     def package_folder(self) -> str:
         return f"torch-ext/{self.module}"
+
+    @property
+    def cutlass(self) -> Version:
+        """The major.minor of CUTLASS that it depends on, or else empty."""
+        wanted = sorted({section.cutlass for section in self.sections} - {()})
+        if len(wanted) > 1:
+            versions = " and ".join(map(dotted, wanted))
+            raise AttnixError(f"build.toml depends on CUTLASS {versions}; one library can have one")
+        return wanted[0] if wanted else ()
 
     @property
     def kernels(self) -> tuple[Section, ...]:

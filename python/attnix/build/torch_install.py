@@ -22,6 +22,7 @@ class Torch:
     include: Path
     version: Version  # major, minor and patch
     toolkits: dict[str, Version]  # by backend; known only for a whole Python package
+    package: Path | None
 
 
 def find_torch(include: Path | None) -> Torch:
@@ -38,7 +39,8 @@ def find_torch(include: Path | None) -> Torch:
         text = read_text(folder / name) if (folder / name).is_file() else ""
         parts = re.findall(r"#define TORCH_VERSION_(?:MAJOR|MINOR|PATCH) +(\d+)", text)
         if len(parts) == 3:
-            return Torch(folder, tuple(map(int, parts)), _toolkits(include.parent / "version.py"))
+            version, toolkits = tuple(map(int, parts)), _toolkits(include.parent / "version.py")
+            return Torch(folder, version, toolkits, include.parent if is_package else None)
     raise AttnixError(f"{include} is not torch's include folder: it lacks {_VERSION_HEADERS[0]}")
 
 

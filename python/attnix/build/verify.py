@@ -13,6 +13,7 @@ from typing import Any
 
 from attnix.build.manifest import load_manifest
 from attnix.build.package import METADATA, RECORD, RECORD_FORMAT, file_digest
+from attnix.build.python_package import walk
 from attnix.build.sources import Files, read_sources
 from attnix.build.tools import system_errors
 from attnix.errors import AttnixError
@@ -80,7 +81,7 @@ def find_copies(target: str) -> list[Copy]:
 
 
 def _read_folder(folder: Path) -> Copy:
-    paths = (path for path in folder.rglob("*") if path.is_file())
+    paths = (path for path in walk(folder, hidden=True) if path.is_file())
     return _copy(str(folder), {p.relative_to(folder).as_posix(): p.read_bytes() for p in paths})
 
 

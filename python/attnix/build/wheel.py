@@ -25,6 +25,11 @@ def wheel_version(built: Built) -> str:
     return f"{match[1].decode() if match else built.project.version}+{built.project.backend}"
 
 
+def _python_tags(python: str) -> str:
+    abi = f"cp{python.replace('.', '')}"
+    return f"{abi.removesuffix('t')}-{abi}" if python else "py3-none"
+
+
 def make_wheel(built: Built) -> tuple[str, bytes]:
     """Return a wheel's file name and contents."""
     try:
@@ -34,7 +39,10 @@ def make_wheel(built: Built) -> tuple[str, bytes]:
 
     class TaggedBuilder(WheelBuilder):
         def get_default_build_data(self) -> dict[str, Any]:
-            own = {"tag": f"py3-none-{built.platform}", "pure_python": built.platform == "any"}
+            own = {
+                "tag": f"{_python_tags(built.python)}-{built.platform}",
+                "pure_python": built.platform == "any",
+            }
             return super().get_default_build_data() | own
 
     project = built.project

@@ -13,12 +13,11 @@ from pathlib import Path
 from attnix.build.backends.base import Backend
 from attnix.build.ninja import render, run_ninja
 from attnix.build.plan import Plan
-from attnix.build.sources import Files
+from attnix.build.sources import Files, support_file
 from attnix.errors import AttnixError
 from attnix.files import write_text
 
 _MARKER = ".attnix"
-_TORCH_FOLDERS = ("ATen", "c10", "caffe2", "fmt", "pybind11", "torch")
 _STAMP = "toolchain.txt"
 
 
@@ -69,14 +68,18 @@ def compile_library(folder: Path, backend: Backend, plan: Plan, toolchain: str) 
     and a header that the manifest omits fails here as it would in Nix.
     """
     context = backend.context
-    mirror(context.files, folder / "src")
+    # Where kernel-builder writes it, since some projects include it by that path.
+    supplied = {"torch-ext/registration.h": support_file("registration.h")}
+    mirror(supplied | context.files, folder / "src")
     mirror(plan.generated, folder / "generated")
-    # Torch's headers may share a folder with others, which must not hide the compiler's own.
-    (folder / "include").mkdir(exist_ok=True)
-    for name in _TORCH_FOLDERS:
-        (folder / "include" / name).unlink(missing_ok=True)
-        (folder / "include" / name).symlink_to(context.torch.include / name)
-    write_text(folder / _STAMP, f"{toolchain}\n{context.torch.include}\n")
+    links = {place: path for own in context.headers.values() for place, path in own.links.items()}
+    shutil.rmtree(folder / "include", ignore_errors=True)
+    (folder / "include").mkdir()
+    for place, path in links.items():
+        (folder / place).unlink(missing_ok=True)
+        (folder / place).symlink_to(path)
+    origins = sorted({str(path.parent) for path in links.values()})
+    write_text(folder / _STAMP, "\n".join([toolchain, *origins, ""]))
     write_text(folder / "build.ninja", render(plan.steps, f"../{_STAMP}"))
     # Compilers leave their temporary files behind when they are killed.
     scratch = folder / "tmp"

@@ -49,13 +49,17 @@ def examine(python: Interpreter, timeout: float, *, torch: bool = True) -> dict[
     return facts | {"executable": facts["executable"] or python.command}
 
 
-def find_package(module: str) -> Path | None:
-    """The folder of a package that the examined Python has, which is not imported."""
+def package_facts(module: str) -> dict[str, Any]:
+    """The facts of `package.py`, from the Python in ATTNIX_PYTHON or else this one."""
     python = choose_interpreter(None, VARIABLE)
     if python.origin is None:
-        origin = package.origin(module)
-    else:
-        origin = _ask(python, Path(package.__file__), module, "origin", 60).facts["origin"]
+        return package.facts(module)
+    return _ask(python, Path(package.__file__), module, "origin", 60).facts
+
+
+def find_package(module: str) -> Path | None:
+    """The folder of a package that the examined Python has, which is not imported."""
+    origin = package_facts(module)["origin"]
     return Path(origin).parent if origin else None
 
 

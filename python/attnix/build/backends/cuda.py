@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 
-from attnix.build.backends.base import Backend, Context, Keys, Words
+from attnix.build.backends.base import Backend, Context, Keys, Stub, Words
 from attnix.build.project import Section, VersionRange
 from attnix.build.sources import digest
 from attnix.build.table import Version, dotted
@@ -20,6 +21,10 @@ DEFAULT_ARCHS = ("7.5", "8.0", "8.6", "8.9", "9.0+PTX", "10.0", "12.0")
 _VARIANT_TOOLKITS = ((12, 6), (13, 0))
 # NVIDIA's names under targets/. sbsa is for Arm servers, and aarch64 for Jetson.
 _TARGETS = {"x86_64": ("x86_64-linux",), "aarch64": ("sbsa-linux", "aarch64-linux")}
+_OTHER_TOOLKIT = (
+    "set CUDA_HOME to such a toolkit, with a torch built for it. The flake has CUDA 12.9 for the "
+    "stable ABI and 13.0 for torch's full API, so run `attnix build` outside it"
+)
 _ARCH = re.compile(r"([1-9][0-9]?)\.([0-9])([af]?)(\+PTX)?")
 
 
@@ -39,7 +44,8 @@ class Cuda(Backend):
             raise AttnixError(f"{self._nvcc} does not report a CUDA version; check CUDA_HOME")
         self._version = (int(release[1]), int(release[2]))
         self.tools = {"nvcc": f"nvcc {release[0][1:]}"}
-        project.toolkit_versions.check("CUDA", self._version)
+        project.toolkit_versions.check("CUDA", self._version, _OTHER_TOOLKIT)
+        self._skip_newer_sections()
 
         codes = re.findall(r"sm_(\d+)(\d)", ask(self._nvcc, "--list-gpu-code").stdout)
         supported = {
@@ -48,15 +54,13 @@ class Cuda(Backend):
             for feature in ("", "a", "f")[: 1 + (int(major) >= 9) + (int(major) >= 10)]
             for ptx in ("", "+PTX")
         }
-        self._archs = {}
-        for section in project.kernels:
-            VersionRange(section.toolkit_minver).check("CUDA", self._version)
-            archs = self.choose_archs(section, DEFAULT_ARCHS, supported)
+        self._archs = self.choose_archs(DEFAULT_ARCHS, supported)
+        for section in (section for section in self.sections if section.name in self._archs):
+            archs = self._archs[section.name]
             lost = {a for a in section.archs or DEFAULT_ARCHS if a.endswith("+PTX")} - supported
             if lost and not context.archs and not _parts(archs[-1])[3]:
                 # An older toolkit reaches newer GPUs through the PTX of the last arch it knows.
-                archs = (*archs[:-1], f"{archs[-1]}+PTX")
-            self._archs[section.name] = archs
+                self._archs[section.name] = (*archs[:-1], f"{archs[-1]}+PTX")
         self.archs = tuple(sorted({a for archs in self._archs.values() for a in archs}, key=_parts))
 
         include, runtime = _find_runtime(self._nvcc, context.compiler.machine)
@@ -65,7 +69,7 @@ class Cuda(Backend):
         self._prefix_map = f"-ffile-prefix-map={include}=cuda"
         self.path_flags = ("-isystem", str(include), self._prefix_map)
         self.libraries = (str(runtime), "-ldl", "-lrt")
-        self.stubs = self.torch_gpu_stubs("cuda")
+        self.stubs = (*self.torch_gpu_stubs("cuda"), _driver_stub(include))
         # Spare jobs go to a file's archs. On the command line, the count would force a rebuild.
         files = sum(path.endswith(self.suffixes) for path in context.files)
         self.environment = {"NVCC_APPEND_FLAGS": f"--threads={context.jobs // max(files, 1) or 1}"}
@@ -92,7 +96,8 @@ class Cuda(Backend):
         names = list(takewhile(lambda word: not word.startswith("-"), compiler.command))
         located = (*compiler.command[len(names) :], *compiler.path_flags, self._prefix_map)
         program = (self._nvcc, "-ccbin", names[-1], *(f"-Xcompiler={flag}" for flag in located))
-        flags = ["-O3", "--expt-relaxed-constexpr", "-Wno-deprecated-gpu-targets"]
+        flags = ["-O3", "--expt-relaxed-constexpr", "--expt-extended-lambda"]
+        flags += ["-Wno-deprecated-gpu-targets"]
         flags += [f"-Xcompiler={flag}" for flag in host_flags]
         for arch in self._archs.get(section.name, self.archs):
             major, minor, feature, ptx = _parts(arch)
@@ -107,7 +112,26 @@ class Cuda(Backend):
         if self._version >= (12, 9):
             flags.append(f"--frandom-seed={seed}")
         flags += [*words_of("NVCC_APPEND_FLAGS"), *section.gpu_flags]
+        if self._version < (12, 8):
+            # Older toolkits lack this switch, and behave as if it were false.
+            flags = [flag for flag in flags if "-static-global-template-stub=" not in flag]
         return program, tuple(flags)
+
+    def about_header(self, header: str) -> str | None:
+        if re.match(r"cu(blas|sparse|solver|rand|fft|dnn)|nvrtc|nvtx|nccl", header):
+            return f"which the toolkit of {self._nvcc} lacks; set CUDA_HOME to a whole toolkit"
+        return None
+
+    def _skip_newer_sections(self) -> None:
+        kernels = self.context.project.kernels
+        skipped = [section for section in kernels if section.toolkit_minver[:2] > self._version]
+        if skipped and len(skipped) == len(kernels):
+            oldest = min(section.toolkit_minver for section in skipped)
+            VersionRange(oldest).check("CUDA", self._version, _OTHER_TOOLKIT)
+        for section in skipped:
+            needs = f"it needs CUDA {dotted(section.toolkit_minver)}"
+            print(f"[{section.name}] is skipped: {needs}", file=sys.stderr)
+        self.sections = tuple(section for section in self.sections if section not in skipped)
 
     def _toolkits(self) -> tuple[Version, ...]:
         """Return the toolkits of the torch builds that the library is published for."""
@@ -128,6 +152,15 @@ def _parts(arch: str) -> tuple[int, int, str, str]:
     match = _ARCH.fullmatch(arch)
     assert match
     return int(match[1]), int(match[2]), match[3], match[4] or ""
+
+
+def _driver_stub(include: Path) -> Stub:
+    """A library that calls the driver itself, as those that use TMA do, has to ask for it."""
+    text = (include / "cuda.h").read_text(encoding="utf-8", errors="replace")
+    # Macros turn many names into later versions, and into those for a stream of each thread.
+    names = set(re.findall(r"\bcu[A-Z]\w+", text))
+    endings = ("", "_ptsz", "_ptds")
+    return Stub("libcuda.so.1", tuple(sorted({name + end for name in names for end in endings})))
 
 
 def _find_nvcc() -> str:

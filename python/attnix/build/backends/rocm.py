@@ -44,10 +44,7 @@ class Rocm(Backend):
         query = ("--no-default-config", "--target=amdgcn-amd-amdhsa", "-nogpulib")
         listing = ask(*command, *query, "--print-supported-cpus")
         supported = set(re.findall(rf"\b{_ARCH}\b", listing.stdout + listing.stderr))
-        self._archs = {
-            section.name: self.choose_archs(section, DEFAULT_ARCHS, supported)
-            for section in context.project.kernels
-        }
+        self._archs = self.choose_archs(DEFAULT_ARCHS, supported)
         built = {arch for archs in self._archs.values() for arch in archs}
         self.archs = tuple(sorted(built, key=lambda arch: (len(arch), arch)))
 
@@ -68,6 +65,14 @@ class Rocm(Backend):
     def arch_for(wanted: str, listed: Sequence[str]) -> str | None:
         # ROCm's images ask for every arch that they support, so a list is only a default.
         return wanted
+
+    def runtime_provides(self, symbol: str) -> bool:
+        return re.match(r"(__)?hip[A-Z]", symbol) is not None
+
+    def about_header(self, header: str) -> str | None:
+        if re.match(r"hip|roc|ck(_tile)?/|cu(da|b|rand)|thrust/", header):
+            return "but hipify and the headers of HIP and ROCm are not supported"
+        return None
 
     def compile(self, section: Section, source: str, host_flags: Words) -> tuple[Words, Words]:
         # The host compiler links the result, so clang takes its C and C++ headers. Only the

@@ -1,0 +1,52 @@
+"""One line that names why a compiler or a linker failed."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from pathlib import Path
+
+from attnix.build.backends.base import Backend
+from attnix.build.table import dotted
+
+_MISSING = re.compile(
+    r"^(.+?):\d+(?::\d+)?: fatal error: (?:'(.+)' file not found|(.+): No such file)", re.MULTILINE
+)
+_FIRST_ERROR = re.compile(r"^.*(?:\berror\b[^:\n]{0,12}:|\bfatal +:|multiple definition).*", re.M)
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
+
+
+def explain(log: str, root: Path, backend: Backend) -> str:
+    """Read ninja's output. A failed step's command comes before what that step printed."""
+    said = _COLOUR.sub("", log).partition("FAILED: ")[2].split("\n", 2)[-1]
+    if missing := _MISSING.search(said):
+        user, header = missing[1], missing[2] or missing[3]
+        return f"{user} includes {header}, {_about_header(header, user, root, backend)}"
+    first = _FIRST_ERROR.search(said)
+    line = f"the build failed: {first[0].strip()[:300] if first else 'see the message above'}"
+    wanted = f"CUTLASS {dotted(backend.context.project.cutlass)}"
+    cutlass = backend.context.headers.get("cutlass")
+    if cutlass and not re.match(rf"{re.escape(wanted)}\b", cutlass.label):
+        used = cutlass.label.rpartition(" ")[0]
+        line += f" ({used} stood in for {wanted}; if that is why, pass your own copy)"
+    return line
+
+
+def _about_header(header: str, user: str, root: Path, backend: Backend) -> str:
+    beside = posixpath.normpath(posixpath.join(posixpath.dirname(user), header))
+
+    def fits(path: str) -> bool:
+        return path == beside or f"/{path}".endswith(f"/{header}")
+
+    if listed := next(filter(fits, backend.context.files), None):
+        return f"which is {listed}; add its folder to that section's include in build.toml"
+    inside = (path.relative_to(root) for path in sorted(root.rglob(f"*{Path(header).suffix}")))
+    # Earlier builds keep copies of the sources.
+    sources = (path.as_posix() for path in inside if path.parts[0] != "build")
+    if unlisted := next(filter(fits, sources), None):
+        return f"but compilers see only the files that build.toml lists; add {unlisted} to src"
+    if header == "Python.h":
+        return "which this Python lacks; install its headers, as in `apt install python3-dev`"
+    if header.startswith(("cutlass/", "cute/")) and "cutlass" not in backend.context.headers:
+        return 'which is part of CUTLASS; add a version such as "cutlass_3_8" to depends'
+    return backend.about_header(header) or "which none of the project's sources and libraries has"
