@@ -70,7 +70,7 @@ def compile_library(folder: Path, backend: Backend, plan: Plan, toolchain: str) 
     context = backend.context
     # Where kernel-builder writes it, since some projects include it by that path.
     supplied = {"torch-ext/registration.h": support_file("registration.h")}
-    mirror(supplied | context.files, folder / "src")
+    mirror({**supplied, **context.files}, folder / "src")
     mirror(plan.generated, folder / "generated")
     links = {place: path for own in context.headers.values() for place, path in own.links.items()}
     shutil.rmtree(folder / "include", ignore_errors=True)
