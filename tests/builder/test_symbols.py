@@ -5,7 +5,8 @@ import shutil
 import pytest
 from cpu.driver import ARM_COMPILER
 
-from builder.projects import append, edit, failure
+from attnix.build.binaries import read_needs
+from builder.projects import append, build, edit, failure
 
 ABSENT = """
 namespace mine { int absent(float); }
@@ -25,6 +26,16 @@ def test_each_missing_symbol_is_named_and_nothing_is_written(tiny, capfd):
     append(tiny / "cpu/other.cpp", ABSENT)
     assert named(failure(capfd, tiny)) == {"mine::absent(float)", "aoti_torch_invented"}
     assert not (tiny / "build/cpu").exists()
+
+
+def test_all_of_the_c_library_is_provided(tiny):
+    code = """
+    #include <dlfcn.h>
+    #include <sys/mman.h>
+    static const bool found = dlsym(RTLD_DEFAULT, "absent") && shm_unlink("");
+    """
+    append(tiny / "cpu/other.cpp", code)
+    assert not {"dlsym", "shm_unlink"} & read_needs(build(tiny).library.read_bytes()).unresolved
 
 
 @pytest.mark.skipif(not shutil.which(ARM_COMPILER), reason="there is no compiler for Arm")

@@ -77,7 +77,7 @@ def inputs_of(kernel):
 )
 def test_the_nearest_locked_cutlass_is_fetched_on_request(project, wanted, used):
     assert "cutlass" not in inputs_of(kernel_of(project))
-    section = f'[kernel.c]\nbackend = "cpu"\nsrc = ["c.cpp"]\ndepends = ["cutlass_{wanted}"]\n'
+    section = f'[kernel.c]\nlanguage = "cpp-cpu"\nsrc = ["c.cpp"]\ndepends = ["cutlass_{wanted}"]\n'
     append(project / "build.toml", section)
     (project / "c.cpp").write_text(
         "#include <cutlass/version.h>\n"
@@ -88,7 +88,7 @@ def test_the_nearest_locked_cutlass_is_fetched_on_request(project, wanted, used)
 
 
 def test_a_cutlass_that_is_not_locked_is_the_user_s_to_pass(project, tmp_path):
-    section = '[kernel.c]\nbackend = "cpu"\nsrc = ["c.cpp"]\ndepends = ["cutlass_2_10"]\n'
+    section = '[kernel.c]\nlanguage = "cpp-cpu"\nsrc = ["c.cpp"]\ndepends = ["cutlass_2_10"]\n'
     append(project / "build.toml", section)
     (project / "c.cpp").write_text("#include <cutlass/cutlass.h>\nstatic_assert(MINE);\n")
     refused = nixw("build", "--no-link", "--impure", "--expr", kernel_of(project), check=False)

@@ -65,7 +65,8 @@ def _link_linux(backend: Backend, objects: Words) -> tuple[list[Step], Files]:
         steps.append(Step(f"compile {_SHIM}", program, flags, inputs, objects[-1], compiles=True))
     if any("-fopenmp" in section.cxx_flags for section in backend.sections):
         options.append("-fopenmp")
-    libraries = (*stubs, "-Wl,--as-needed", *backend.libraries)
+    # Before glibc 2.34, dlsym (which torch's headers call) and shm_open are not in libc.
+    libraries = (*stubs, "-Wl,--as-needed", *backend.libraries, "-ldl", "-lrt")
     after = tuple(step.output for step in steps)
     steps.append(Step("link", compiler.command, tuple(options), objects, LIBRARY, libraries, after))
     return steps, generated

@@ -68,7 +68,7 @@ class Cuda(Backend):
         self.defines = ("-DUSE_CUDA", "-DENABLE_FP8")
         self._prefix_map = f"-ffile-prefix-map={include}=cuda"
         self.path_flags = ("-isystem", str(include), self._prefix_map)
-        self.libraries = (str(runtime), "-ldl", "-lrt")
+        self.libraries = (str(runtime),)
         self.stubs = (*self.torch_gpu_stubs("cuda"), _driver_stub(include))
         # Spare jobs go to a file's archs. On the command line, the count would force a rebuild.
         files = sum(path.endswith(self.suffixes) for path in context.files)

@@ -55,7 +55,6 @@ class Rocm(Backend):
         major = _HIP_MAJOR if toolkits[0][0] == 10 else toolkits[0][0]
         self.defines = ("-DUSE_ROCM", "-DENABLE_FP8")
         self.stubs = (Stub(f"libamdhip64.so.{major}"), *self.torch_gpu_stubs("hip"))
-        self.libraries = ("-ldl",)
 
     @staticmethod
     def is_arch(arch: str) -> bool:
