@@ -255,7 +255,7 @@ def test_a_compiled_forward_generates_over_a_paged_cache():
     enable(model)
     model.forward = torch.compile(model.forward, backend="eager")
     assert_same_generation(generate(model, left_padded(5, 9), max_new_tokens=4), expected)
-    assert "paged" in paths(model)
+    assert paths(model) == {"dense": 2, "paged": 6}  # all are counted, so none was traced
 
 
 @pytest.mark.parametrize(

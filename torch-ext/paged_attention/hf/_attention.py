@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,9 +44,9 @@ def attention(
     history = history_of(key, value)
     if history is None:
         return _over_tensors(module, query, plain(key), plain(value), attention_mask, options)
-    over_pages: Callable[..., Result] = _untraced if torch.compiler.is_compiling() else _over_pages
     try:
-        return over_pages(module, query, history, attention_mask, options)
+        result: Result = _over_pages(module, query, history, attention_mask, options)
+        return result
     except Exception:
         history.undo()
         raise
@@ -59,6 +58,8 @@ def additive_attention(*args: Any, **options: Any) -> Result:
     return attention(*args, **options)
 
 
+# Always, since `is_compiling` is False in a frame that torch.compile skips to trace its callees.
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _over_pages(
     module: Module, query: Tensor, history: History, mask: Tensor | None, options: dict[str, Any]
 ) -> Result:
@@ -85,9 +86,6 @@ def _over_pages(
         return torch_attention(module, query, keys, values, mask, options)
     note(module, "paged", "the cache is a PagedCache")
     return _paged.attend_paged(query, blocks, plan, Logits.of(query, options)), None
-
-
-_untraced = torch.compiler.disable(_over_pages)  # type: ignore[no-untyped-call]
 
 
 def _over_tensors(

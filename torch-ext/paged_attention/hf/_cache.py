@@ -86,12 +86,8 @@ class PagedCache(DynamicCache):
         if self._keep_past:
             self.activate_past_recording()
 
-    def update(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        update = _untraced_update if torch.compiler.is_compiling() else PagedCache._update
-        result: tuple[Tensor, Tensor] = update(self, *args, **kwargs)
-        return result
-
-    def _update(
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         if layer_idx == 0:
@@ -224,9 +220,6 @@ class PagedCache(DynamicCache):
             table.truncate(positions)
         for layer in self._paged:
             layer.positions, layer.waiting = positions, None
-
-
-_untraced_update = torch.compiler.disable(PagedCache._update)  # type: ignore[no-untyped-call]
 
 
 def _as_stock(layer: PagedLayer) -> Any:
