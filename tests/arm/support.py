@@ -48,7 +48,9 @@ class ArmPython:
         options = ("--only-binary=:all:", "--python-version=3.12", "--target", target, *tags)
         run(sys.executable, "-m", "pip", "install", *options, *requirements, cwd="/")
 
-    def run(self, *arguments, cpu="neoverse-v2", cwd, **variables):
+    def run(self, *arguments, cpu="neoverse-v1", cwd, **variables):
         sysroot = subprocess.check_output([ARM_COMPILER, "-print-sysroot"], text=True).strip()
         qemu = (shutil.which(QEMU), "-cpu", cpu, "-L", Path(sysroot).resolve())
+        # The sysroot has no libstdc++, which torch expects of the system.
+        qemu += ("-E", f"LD_LIBRARY_PATH={self.prefix}/lib")
         return run(*qemu, self.prefix / "bin/python3.12", *arguments, cwd=cwd, **variables)

@@ -33,8 +33,8 @@ except RuntimeError as error:
     assert "CUDA driver version is insufficient" in printed  # the Arm runtime's own words
 
 
-# Graviton 2 lacks the bfloat16 instructions that Grace has.
-@pytest.mark.parametrize("cpu", ["neoverse-n1", "neoverse-v2"])
+# Graviton 2 lacks the bfloat16 instructions that Graviton 3 and Grace have.
+@pytest.mark.parametrize("cpu", ["neoverse-n1", "neoverse-v1"])
 def test_the_cpu_wheel_gives_the_known_answers(python, tmp_path, cpu):
     python.install(tmp_path, "--no-deps", nix_wheel("cpu-aarch64"))
     tests = sorted(REPOSITORY.glob("tests/ops/test_known_*.py"))
