@@ -58,9 +58,8 @@ let
       in
       builtins.any (entry: hasTriton (path + "/${entry}") entries.${entry}) (attrNames entries)
     else
-      kind == "regular"
-      && builtins.match ".*\\.py" (baseNameOf path) != null
-      && builtins.replaceStrings [ "import triton" "from triton" ] [ "" "" ] (builtins.readFile path) != builtins.readFile path;
+      kind == "regular" && builtins.match ".*\\.py" (baseNameOf path) != null && namesTriton (builtins.readFile path);
+  namesTriton = text: builtins.replaceStrings [ "import triton" "from triton" ] [ "" "" ] text != text;
 in
 {
   name = dashedName;
