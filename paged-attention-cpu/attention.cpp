@@ -23,10 +23,11 @@ constexpr int64_t kMergeBytesPerThread = 128 << 10;
 // One call, once it is checked and planned.
 class Call {
  public:
-  Call(const AttentionParams& params, const Kernels& kernels, const Plan& plan,
+  Call(const AttentionParams& params, const Kernels& kernels, Engines engines, const Plan& plan,
        const Verdicts& verdicts, Sums parts)
       : p_(params),
         kernels_(kernels),
+        engines_(engines),
         decode_(has_bf16_cache(params) && kernels.bf16.decode ? kernels.bf16.decode
                                                               : kernels.decode),
         plan_(plan),
@@ -39,8 +40,8 @@ class Call {
     for (int64_t i = task.begin; i < task.end; ++i) {
       const Step& step = plan_.steps[i];
       if (step.prefill) {
-        prefill(p_, kernels_, step.span, verdicts_, step.part < 0 ? Sums{} : parts_[step.part],
-                scratch);
+        prefill(p_, kernels_, engines_, step.span, verdicts_,
+                step.part < 0 ? Sums{} : parts_[step.part], scratch);
         continue;
       }
       const Sums sums = step.part < 0 ? local : parts_[step.part];
@@ -90,6 +91,7 @@ class Call {
 
   const AttentionParams& p_;
   const Kernels& kernels_;
+  const Engines engines_;
   const Decode decode_;
   const Plan& plan_;
   const Verdicts& verdicts_;
@@ -122,7 +124,7 @@ void attention(const AttentionParams& p, Workspace& workspace, const Launch& lau
   char* const taken = static_cast<char*>(workspace.take(verdicts_at + verdicts.bytes()).data);
   verdicts.use(taken + verdicts_at);
   alignas(64) char stack_parts[kStackPartBytes];
-  const Call call(p, kernels, plan, verdicts,
+  const Call call(p, kernels, engines, plan, verdicts,
                   {reinterpret_cast<float*>(taken_for_parts ? taken : stack_parts), channels});
 
   // Nothing can fail from here on, so now it may write.

@@ -23,6 +23,7 @@ struct Isa {
   bool is_present;
   bool only_if_forced = false;
   bool (*request)() = nullptr;  // if the system must permit it first
+  bool uses_amx = false;
 
   bool is_usable() const { return is_present && (!request || request()); }
 };
@@ -48,7 +49,7 @@ std::vector<Isa> best_first() {
   return {
 #if PAGED_ATTENTION_NEWER_X86
       {"amx", extended(kAvx512, {nullptr, &kAmxBf16}, &kAmxInt8), has.amx, !kAmxIsDefault,
-       request_amx},
+       request_amx, /*uses_amx=*/true},
 #endif
 #if defined(__x86_64__)
       // Processors with AMX run the vector bf16 instructions at half the speed of float32.
@@ -102,7 +103,7 @@ const char* paged_attention::cpu_isa() { return cpu::current_isa().name; }
 
 bool paged_attention::cpu_has_unused_matrix_engine(DType dtype) {
   if (!cpu::features().amx || dtype == DType::kFloat32) return false;
-  return dtype == DType::kFloat16 || std::string_view(cpu_isa()) != "amx";
+  return dtype == DType::kFloat16 || !cpu::current_isa().uses_amx;
 }
 
 bool paged_attention::cpu_multiplies_bf16() {

@@ -282,9 +282,9 @@ int64_t prefill_scratch_bytes(const AttentionParams& p, Engines engines, const S
   return Scratch(p, engines, span, nullptr).bytes;
 }
 
-void prefill(const AttentionParams& p, const Kernels& kernels, const Span& span,
+void prefill(const AttentionParams& p, const Kernels& kernels, Engines engines, const Span& span,
              const Verdicts& verdicts, Sums part, char* scratch) {
-  Walk(p, kernels, engines_for(p, kernels), span, verdicts, part, scratch).run();
+  Walk(p, kernels, engines, span, verdicts, part, scratch).run();
 }
 
 }  // namespace paged_attention::cpu

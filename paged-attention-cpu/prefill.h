@@ -11,7 +11,7 @@ int64_t prefill_scratch_bytes(const AttentionParams& params, Engines engines, co
 
 // The span has some rows of one KV head, or all rows of several. This overwrites their sums in
 // `part`. If `part` has no memory, it writes the results instead.
-void prefill(const AttentionParams& params, const Kernels& kernels, const Span& span,
-             const Verdicts& verdicts, Sums part, char* scratch);
+void prefill(const AttentionParams& params, const Kernels& kernels, Engines engines,
+             const Span& span, const Verdicts& verdicts, Sums part, char* scratch);
 
 }  // namespace paged_attention::cpu
