@@ -102,16 +102,6 @@ struct WithOptions {
   }
 };
 
-struct LikeTorch {
-  Stack& stack;
-  const Inputs in{stack};
-
-  std::pair<Tensor, Tensor> run() const {
-    return attend_like_torch(in.query, in.key, in.value, in.mask, in.scale, in.is_causal,
-                             /*int8=*/false);
-  }
-};
-
 }  // namespace
 
 std::pair<Tensor, Tensor> attend_like_torch(const Tensor& query, const Tensor& key,
@@ -140,8 +130,7 @@ std::pair<Tensor, Tensor> attend_like_torch(const Tensor& query, const Tensor& k
 }
 
 std::vector<Op> dense_ops() {
-  return {define<Plain>("dense_attention"), define<WithOptions>("dense_attention.with_options"),
-          define<LikeTorch>("attention_like_torch")};
+  return {define<Plain>("dense_attention"), define<WithOptions>("dense_attention.with_options")};
 }
 
 }  // namespace paged_attention::binding

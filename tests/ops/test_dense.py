@@ -10,8 +10,6 @@ from ops import reference
 from ops.masks import as_float, blocks
 from ops.tensors import DTYPES, assert_accurate, assert_same_bits, padded, randn
 
-TORCH_OP = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-
 
 @pytest.fixture
 def dense(backend):
@@ -107,22 +105,6 @@ def test_random_masks_and_strides(backend, dense, seed):
     mask = rng.choice([mask, as_float(mask, dtype), as_float(mask, torch.float32) + randn(*own)])
     mask = mask[(0,) * rng.choice([0, 0, 1, 2, 3])]
     check(backend, dense, [*tensors, mask], is_causal=rng.random() < 0.3)
-
-
-@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 1, 0, 3)], ids=str)
-@pytest.mark.parametrize("is_causal", [False, True])
-def test_results_like_torchs(backend, dense, order, is_causal):
-    backend.need_cpu("it stands in for torch's CPU op")
-    query, key, value = inputs(2, 3, 3, 20, 33)
-    query = padded(query.permute(order), 0, 1).permute(order)
-    mask = as_float(randn(20, 33) > 0, torch.float32)
-    mask[3] = -torch.inf
-    arguments = query, key, value, mask, 0.3, is_causal
-    theirs = TORCH_OP(query, key, value, 0.0, is_causal, attn_mask=mask, scale=0.3)
-    torch.testing.assert_close(
-        dense.attention_like_torch(*arguments), tuple(theirs), check_stride=True
-    )
-    torch.library.opcheck(dense.attention_like_torch, arguments)
 
 
 def test_compiled(backend, dense):

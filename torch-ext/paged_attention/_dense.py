@@ -19,10 +19,6 @@ if TYPE_CHECKING:
 _plain: Callable[..., Tensor] = ops.dense_attention.default
 _with_options = ops.dense_attention.with_options
 
-# The bare op, of (query, key, value, mask, scale, is_causal) on the CPU. Its result and lse are
-# those of aten::_scaled_dot_product_flash_attention_for_cpu, strides included.
-attention_like_torch: Callable[..., tuple[Tensor, Tensor]] = ops.attention_like_torch.default
-
 
 class _Options(TypedDict, total=False):
     scale: float | None

@@ -40,7 +40,6 @@ _RESULTS: dict[str, Callable[..., Any]] = {
     "decode_plain.flash": _decoded_flash,
     "dense_attention": _dense,
     "dense_attention.with_options": lambda query, *rest: (_dense(query, *rest), _lse(query)),
-    "attention_like_torch": lambda query, *_: (torch.empty_like(query), _lse(query).mT),
     "refuse_backward": lambda gradient, _: gradient.new_empty(()),
 }
 
