@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from emulator.cuda import ptx as translator
 
 from gpu import outputs, sass
 from gpu.outputs import attention_kernel, tool
@@ -57,6 +58,14 @@ def test_every_gpu_after_hopper_gets_ptx_with_tensor_cores():
         re.findall(r"\.entry (\w+)", ptx), outputs.PORTABLE | outputs.TENSOR_CORE
     )
     assert "mma.sync" in ptx
+
+
+def test_the_emulator_knows_every_instruction_of_the_ptx():
+    """Only the full check runs that PTX, and would find a new instruction much later."""
+    entries = translator.entries(tool("cuobjdump", "--dump-ptx", outputs.library("cuda")))
+    assert len(entries) > 40
+    for entry in entries:
+        assert translator.to_cxx(entry, "kernel")
 
 
 @outputs.each_arch(ARCHS, SAMPLED)
