@@ -1,7 +1,8 @@
-"""Rebuild flake outputs, and print what each downloads, how long it builds and how large it is."""
+"""Build flake outputs anew, and print what each downloads, how long it builds and how large it is."""
 
 import argparse
 import json
+import subprocess
 import time
 from pathlib import Path
 
@@ -23,6 +24,13 @@ def download_bytes(machine: Machine, output: str) -> int:
     return sum(sizes.values())
 
 
+def build_inputs(machine: Machine, output: str) -> None:
+    derivation = machine.run("eval", "--raw", f".#{output}.drvPath")
+    query = ["nix-store", "--query", "--references", derivation]
+    inputs = subprocess.check_output(query, text=True).split()
+    subprocess.run(["nix-store", "--realise", *inputs], stdout=subprocess.DEVNULL, check=True)
+
+
 def megabytes(size: int) -> str:
     return f"{size / 1e6:.{0 if size >= 1e8 else 1}f} MB"
 
@@ -32,15 +40,16 @@ def file_bytes(folder: Path, pattern: str) -> int:
 
 
 def measure(machine: Machine, output: str) -> str:
-    """One row of the table. `--rebuild` fails unless the bytes come out the same."""
+    """One row of the table. An output that exists is rebuilt, and must come out the same."""
     cells = [f"`{output}`", megabytes(download_bytes(machine, output))]
     if output.startswith(("devShells.", "toolchains.")):
         return f"| {' | '.join(cells)} | | | |"
-    machine.build(f".#{output}")
-    start = time.monotonic()
-    machine.build("--rebuild", f".#{output}")
-    cells.append(f"{time.monotonic() - start:.0f} s")
+    build_inputs(machine, output)
     folder = machine.path(output)
+    again = ["--rebuild"] if folder.exists() else []
+    start = time.monotonic()
+    machine.build(*again, f".#{output}")
+    cells.append(f"{time.monotonic() - start:.0f} s")
     cells += [megabytes(file_bytes(folder, pattern)) for pattern in ("**/*", "dist/*.whl")]
     return f"| {' | '.join(cells)} |"
 

@@ -1,6 +1,6 @@
 """Build every backend twice and compare the hashes.
 
-One build is a `--rebuild` in this machine's store, with its Nix and every core. The other is in a
+One build is in this machine's store, with its Nix and every core. The other is in a
 new store, with toolchains fetched anew and another core count, where two newer versions of Nix
 share the outputs between them.
 """
