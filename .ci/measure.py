@@ -1,4 +1,4 @@
-"""Build flake outputs anew, and print what each downloads, how long it builds and how large it is."""
+"""Build flake outputs anew, and print the download, build time and size of each."""
 
 import argparse
 import json
