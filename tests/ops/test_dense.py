@@ -12,8 +12,11 @@ from ops.tensors import DTYPES, assert_accurate, assert_same_bits, padded, randn
 
 
 @pytest.fixture
-def dense(backend):
-    return importlib.import_module(f"{backend.package.__name__}._dense")
+def dense(backend, monkeypatch):
+    module = importlib.import_module(f"{backend.package.__name__}._dense")
+    if backend.emulated:  # its tensors lie on the CPU
+        monkeypatch.setattr(module, "_is_on_gpu", lambda tensor: True)
+    return module
 
 
 def inputs(batch, heads, kv_heads, queries, keys, sizes=(32, 32), dtype=torch.float32):
@@ -83,6 +86,14 @@ def test_sdpa_with_a_mask_and_smaller_values_has_gradients(backend, dtype):
     for x, exact in zip(ours, wide, strict=True):
         error = (x.grad.cpu() - exact.grad).norm() / exact.grad.norm()
         assert error <= 4 * reference.BOUNDS[dtype]
+
+
+@pytest.mark.parametrize("which", [1, 2], ids=["key", "value"])
+@pytest.mark.parametrize(("start", "width"), [(1, 40), (0, 33)], ids=["start", "stride"])
+def test_heads_that_are_not_aligned(backend, dense, which, start, width):
+    tensors = list(inputs(2, 2, 2, 3, 20, (32, 32), torch.float16))
+    tensors[which] = randn(2, 2, 20, width, dtype=torch.float16)[..., start : start + 32]
+    check(backend, dense, tensors)
 
 
 @pytest.mark.large

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, TypedDict, overload
 
+import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn.functional import pad
 
 from ._arguments import permits_int8
@@ -91,6 +93,8 @@ def dense_attention(
     is_padded = value_size % DENSE_SIZE_STEP != 0
     if is_padded:
         value = _padded(value)
+    if _is_on_gpu(query):
+        key, value = _aligned(key), _aligned(value)
 
     left, right = window
     is_plain = softcap is None and sinks is None and alibi_slopes is None and precision == "exact"
@@ -106,6 +110,18 @@ def dense_attention(
         out = guarded("dense_attention", out, *inputs)
         return (out, guarded("dense_attention", lse, *inputs)) if return_lse else out
     return (out, lse) if return_lse else out
+
+
+def _is_on_gpu(tensor: Tensor) -> bool:
+    return not tensor.is_cpu
+
+
+def _aligned(heads: Tensor) -> Tensor:
+    """A copy, unless each head starts at a multiple of 16 bytes, as a GPU's kernels need."""
+    start = 0 if is_compiling() else heads.storage_offset()  # a graph does not depend on it
+    if any(step * heads.element_size() % 16 for step in (start, *heads.stride()[:-1])):
+        return heads.clone(memory_format=torch.contiguous_format)
+    return heads
 
 
 def _padded(heads: Tensor) -> Tensor:
