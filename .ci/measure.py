@@ -28,7 +28,8 @@ def build_inputs(machine: Machine, output: str) -> None:
     derivation = machine.run("eval", "--raw", f".#{output}.drvPath")
     query = ["nix-store", "--query", "--references", derivation]
     inputs = subprocess.check_output(query, text=True).split()
-    subprocess.run(["nix-store", "--realise", *inputs], stdout=subprocess.DEVNULL, check=True)
+    realise = ["nix-store", "--no-gc-warning", "--realise", *inputs]
+    subprocess.run(realise, stdout=subprocess.DEVNULL, check=True)
 
 
 def megabytes(size: int) -> str:
