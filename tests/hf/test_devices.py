@@ -1,11 +1,17 @@
 """An enabled model gives the stock results on the CPU, and on this machine's GPU if it has one."""
 
 import pytest
-import torch
 from ops.backends import GPU_PRESENT
 
 from hf.small_models import MODELS, small_model
-from hf.support import assert_same_generation, generate, left_padded, paths, stock_and_enabled
+from hf.support import (
+    assert_as_stock,
+    assert_same_generation,
+    generate,
+    left_padded,
+    paths,
+    stock_and_enabled,
+)
 from paged_attention.hf import PagedCache, enable
 
 pytestmark = pytest.mark.parametrize(
@@ -47,5 +53,4 @@ def test_gradients(device):
         model(**inputs, labels=inputs["input_ids"]).loss.backward()
         return [parameter.grad for parameter in model.parameters()]
 
-    expected, actual = stock_and_enabled(program, small_model().to(device))
-    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
+    assert_as_stock(program, small_model().to(device))
