@@ -175,7 +175,7 @@ class Planner {
     }
   }
 
-  // Lays all spans end to end, and cuts them into chunks of equal work.
+  // Lays all spans end to end, and cuts them into chunks.
   void plan_decode() {
     int threads =
         static_cast<int>(std::clamp<double>(decode_work_ / kWorkPerThread, 1, plan_.threads));
@@ -209,14 +209,19 @@ class Planner {
     const int64_t grain = p_.partitions.count > 0           ? kPartitionSize
                           : p_.cache.form == KvForm::kPaged ? p_.cache.block_size
                                                             : 16;
-    const double share = total / chunks;
-    int chunk = 1;
+    // Each round of chunks is shorter than the one before, so that the threads end together.
+    const int last_round = chunks / threads;
+    const auto share_of = [&](int chunk) {
+      return 2 * total * (last_round - chunk / threads) / (chunks * (last_round + 1));
+    };
+    int chunk = 0;
+    double chunk_end = share_of(0);
     plan_.steps.reserve(sequences_.size() + chunks);
     plan_.tasks.reserve(chunks);
     for_each_decode_span(limit, [&](Span span, double work) {
       const KeyRange whole = span.keys;
-      for (; chunk < chunks && chunk * share < done + work; ++chunk) {
-        const double keys = (chunk * share - done) / work * (count_of(whole) + kRowCost);
+      for (; chunk + 1 < chunks && chunk_end < done + work; chunk_end += share_of(++chunk)) {
+        const double keys = (chunk_end - done) / work * (count_of(whole) + kRowCost);
         const int64_t cut =
             static_cast<int64_t>((whole.begin + keys - kRowCost / 2) / grain + 0.5) * grain;
         if (cut >= whole.end) break;
@@ -225,12 +230,12 @@ class Planner {
           add_step(span, false, true);
           span.keys = {span.keys.end, whole.end};
         }
-        end_task(share);
+        end_task(share_of(chunk));
       }
       add_step(span, false, span.keys.begin != whole.begin);
       done += work;
     });
-    end_task(share);
+    end_task(share_of(chunk));
   }
 
   // A task is a block of one KV head's rows. Blocks are as large as the cache allows, since each

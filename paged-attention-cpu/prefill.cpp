@@ -85,7 +85,7 @@ class Walk {
   void run() {
     for (int head = 0; head < scratch_.heads; ++head) describe_panels(head);
     look_ahead(tile_.coming, 0, 0, 1);
-    look_ahead(panel(0, 0), &RowState::query);
+    look_ahead_at_queries(panel(0, 0));
     lookahead_.finish();
 
     // Both ends of the rows' ranges rise, so panels start and finish in order.
@@ -136,9 +136,9 @@ class Walk {
       look_ahead(next_head ? tile_.present : tile_.coming, next_head, i - before.finished,
                  after.started - before.finished);
       if (starts && (i + 1 < panels_ || next_head)) {
-        look_ahead(i + 1 < panels_ ? panel(head, i + 1) : panel(next_head, 0), &RowState::query);
+        look_ahead_at_queries(i + 1 < panels_ ? panel(head, i + 1) : panel(next_head, 0));
       }
-      if (finishes && !part_.memory) look_ahead(now, &RowState::out);
+      if (finishes && !part_.memory) look_ahead_at_results(now);
       if (count > 0 && runs[0].biased.end > 0 && i + 1 < after.started) {
         look_ahead_at_mask(panel(head, i + 1));
       }
@@ -222,10 +222,14 @@ class Walk {
     lookahead_ = list;
   }
 
-  void look_ahead(const Panel& panel, const char* RowState::* line) {
-    const int size = line == &RowState::query ? p_.cache.key_size : p_.cache.value_size;
-    const int bytes = size * element_bytes(p_.dtype);
-    for (int r = 0; r < panel.count; ++r) lookahead_.add(panel.rows[r].*line, bytes);
+  void look_ahead_at_queries(const Panel& panel) {
+    const int bytes = p_.cache.key_size * element_bytes(p_.dtype);
+    for (int r = 0; r < panel.count; ++r) lookahead_.add(panel.rows[r].query, bytes);
+  }
+
+  void look_ahead_at_results(const Panel& panel) {
+    const int bytes = p_.cache.value_size * element_bytes(p_.dtype);
+    for (int r = 0; r < panel.count; ++r) lookahead_.add(panel.rows[r].out, bytes);
   }
 
   // Where one panel has biases, the next is likely to have them too.
@@ -243,14 +247,20 @@ class Walk {
   // Turns a panel's sums back into rows, and writes them.
   void deliver(int head, int number, bool started) const {
     const Panel done = panel(head, number);
+    const Span rows{span_.seq, first_row(head, number), done.count, span_.keys};
     const Sums sums{scratch_.task.logits, value_channels(p_)};
+    if (started && !part_.memory) {
+      const float* const maxima = done.sums + sums.channels * scratch_.panel_rows;
+      float factors[kPrefillRows] = {};
+      finish_rows(p_, rows, maxima, maxima + scratch_.panel_rows, factors);
+      return kernels_.write_panel(p_.dtype, done, p_.cache.value_size, factors);
+    }
     if (started) {
       kernels_.transpose(sums.memory, Sums::floats(sums.channels), done.sums, scratch_.panel_rows,
                          sums.channels + 2, done.count);
     } else {
       start_sums(sums, done.count);
     }
-    const Span rows{span_.seq, first_row(head, number), done.count, span_.keys};
     if (!part_.memory) return write_results(p_, kernels_.narrow, rows, sums);
     std::copy(sums.memory, sums[done.count].memory, part_[rows.first_row - span_.first_row].memory);
   }

@@ -16,14 +16,13 @@ struct Math {
 };
 
 // Writes the normalised values from element `offset` of `tensor` on.
-void write_values(const AttentionParams& p, Narrow narrow, Buffer tensor, int64_t offset, Row row,
-                  Sums sums, float factor) {
+void write_values(const AttentionParams& p, Narrow narrow, Buffer tensor, int64_t offset, Sums sums,
+                  float factor) {
   const int bytes = element_bytes(p.dtype);
   char* const to = static_cast<char*>(tensor.data) + offset * bytes;
   if (sums.denominator().sum == 0) {  // it kept no key, though its neighbours' values may be NaN
     std::memset(to, 0, p.cache.value_size * bytes);
   } else {
-    factor *= value_of(p.cache.v_scale, row.kv_head);
     narrow(p.dtype, to, sums.values(), p.cache.value_size, factor);
   }
 }
@@ -32,6 +31,17 @@ float sink_of(const AttentionParams& p, int head) {
   return with_dtype(p.sinks_dtype, [&](auto element) {
     return to_float(static_cast<const decltype(element)*>(p.sinks.data)[head]);
   });
+}
+
+// Writes the row's `lse`, and gives the factor that turns its sums into its result.
+inline float finish_row(const AttentionParams& p, const Sequence& seq, Row row, Denominator keys) {
+  const Merged end = p.sinks.data && !seq.padding ? with_sink<Math>(keys, sink_of(p, row.head))
+                                                  : Merged{keys, 1, 0};
+  if (p.lse.data) {
+    static_cast<float*>(p.lse.data)[p.lse_strides.offset(seq.origin, row)] =
+        log_sum_exp<Math>(end.total);
+  }
+  return end.first / end.total.sum * value_of(p.cache.v_scale, row.kv_head);
 }
 
 }  // namespace
@@ -55,15 +65,17 @@ void write_results(const AttentionParams& p, Narrow narrow, const Span& span, Su
   const RowOrder order = row_order(p, seq);
   Row row = order.at(span.first_row);
   for (int r = 0; r < span.rows; ++r, row = order.after(row)) {
-    const Denominator keys = sums[r].denominator();
-    const Merged end = p.sinks.data && !seq.padding ? with_sink<Math>(keys, sink_of(p, row.head))
-                                                    : Merged{keys, 1, 0};
-    write_values(p, narrow, p.out, p.out_strides.offset(seq.origin, row), row, sums[r],
-                 end.first / end.total.sum);
-    if (p.lse.data) {
-      static_cast<float*>(p.lse.data)[p.lse_strides.offset(seq.origin, row)] =
-          log_sum_exp<Math>(end.total);
-    }
+    write_values(p, narrow, p.out, p.out_strides.offset(seq.origin, row), sums[r],
+                 finish_row(p, seq, row, sums[r].denominator()));
+  }
+}
+
+void finish_rows(const AttentionParams& p, const Span& span, const float* maxima,
+                 const float* denominators, float* factors) {
+  const RowOrder order = row_order(p, *span.seq);
+  Row row = order.at(span.first_row);
+  for (int r = 0; r < span.rows; ++r, row = order.after(row)) {
+    factors[r] = finish_row(p, *span.seq, row, {maxima[r], denominators[r]});
   }
 }
 
@@ -76,8 +88,8 @@ void write_partition(const AttentionParams& p, Narrow narrow, const Span& span, 
     const Denominator total = sums[r].denominator();
     static_cast<float*>(p.partitions.max_logits.data)[at] = total.maximum;
     static_cast<float*>(p.partitions.exp_sums.data)[at] = total.sum;
-    write_values(p, narrow, p.partitions.tmp_out, at * p.cache.value_size, row, sums[r],
-                 1 / total.sum);
+    write_values(p, narrow, p.partitions.tmp_out, at * p.cache.value_size, sums[r],
+                 1 / total.sum * value_of(p.cache.v_scale, row.kv_head));
   }
 }
 

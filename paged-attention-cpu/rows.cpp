@@ -14,7 +14,7 @@ void describe_rows(const AttentionParams& p, const Span& span, RowState* states)
   for (int r = 0; r < span.rows; ++r, row = order.after(row)) {
     const KeyRange keys = seq.keys_of(p.window, row.token, row.token);
     const auto in = [&](Buffer tensor, RowStrides strides) {
-      return static_cast<const char*>(tensor.data) +
+      return static_cast<char*>(tensor.data) +
              strides.offset(seq.origin, row) * element_bytes(p.dtype);
     };
     states[r] = {in(p.query, p.query_strides),

@@ -10,7 +10,7 @@ namespace paged_attention::cpu {
 
 struct RowState {
   const char* query;
-  const char* out;   // to prefetch
+  char* out;
   const char* mask;  // its entry in column 0
   int32_t kv_head;
   int32_t position;

@@ -60,6 +60,7 @@ struct Sums {
 using Narrow = void (*)(DType dtype, void* to, const float* from, int count, float factor);
 
 struct EngineKind;
+struct Panel;
 
 // The kernel for a few rows of each KV head. It overwrites the sums of the span's rows, and works
 // in the memory that scratch.h describes.
@@ -79,6 +80,8 @@ struct Kernels {
   void (*transpose)(float* to, int to_stride, const float* from, int from_stride, int rows,
                     int columns);
   Narrow narrow;
+  // Writes `size` values of each of the panel's rows, times that row's factor.
+  void (*write_panel)(DType dtype, const Panel& panel, int size, const float* factors);
   // to[i] = from[i] / scale, from `dtype` to `format`.
   void (*encode)(DType dtype, CacheFormat format, void* to, const void* from, int64_t count,
                  float scale);

@@ -7,13 +7,20 @@
 namespace paged_attention::cpu {
 namespace {
 
+// A call that reads about this much may find it all in the processor's caches.
+constexpr double kCachedBytes = 16 << 20;
+
 // A long tile spreads the cost of folding its sums, and a short one reads memory faster. So the
 // length follows the arithmetic that each byte gets, and doubles for small heads.
-int tile_capacity(const AttentionParams& p, const Span& span, int length) {
-  if (span.keys.end - span.keys.begin <= kPagedTileKeys) return kPagedTileKeys;
-  if (p.cache.key_size <= 64) length *= 2;
-  const int64_t keys =
-      length * row_order(p, *span.seq).rows_per_kv_head() / element_bytes(p.dtype, p.cache.format);
+int tile_capacity(const AttentionParams& p, const Span& span) {
+  const int bytes = element_bytes(p.dtype, p.cache.format);
+  const double read = 1.0 * p.num_seqs * span.seq->length * p.cache.num_heads *
+                      (p.cache.key_size + p.cache.value_size) * bytes;
+  if (read <= kCachedBytes || span.keys.end - span.keys.begin <= kPagedTileKeys) {
+    return kPagedTileKeys;
+  }
+  const int length = p.cache.key_size <= 64 ? 256 : 128;
+  const int64_t keys = length * row_order(p, *span.seq).rows_per_kv_head() / bytes;
   const int least = std::max(64, kStreams * p.cache.block_size);
   return static_cast<int>(std::min<int64_t>(std::max<int64_t>(keys, least), kPagedTileKeys));
 }
@@ -27,11 +34,11 @@ KeyRange take_keys(KeyRange& left, int count) {
 
 }  // namespace
 
-TileWalker::TileWalker(const AttentionParams& p, const Span& span, int length)
+TileWalker::TileWalker(const AttentionParams& p, const Span& span)
     : piece_keys(p.cache.block_size / (p.cache.block_size * kStreams > kPagedTileKeys ? 2 : 1)),
       p_(p),
       seq_(*span.seq),
-      capacity_(tile_capacity(p, span, length)),
+      capacity_(tile_capacity(p, span)),
       key_(span.keys.begin),
       end_(span.keys.end) {
   if (p.mask.memory.data) mask_.emplace(p, seq_, span.first_row, span.rows);

@@ -44,8 +44,7 @@ struct Tile : TileKeys {
 // For decode in the paged layout.
 class TileWalker {
  public:
-  // A tile aims at `length` keys, times a KV head's rows, over the bytes of a cache element.
-  TileWalker(const AttentionParams& params, const Span& span, int length);
+  TileWalker(const AttentionParams& params, const Span& span);
 
   // Fills the next tile, or returns false at the end of the span.
   bool next(Tile& tile);

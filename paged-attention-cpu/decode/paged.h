@@ -29,7 +29,7 @@ void decode_paged(const AttentionParams& p, const Span& span, Sums totals, char*
   load_queries<InOrder<Codec>>(p, rows, span.rows, scratch.queries);
   start_sums(totals, span.rows);
 
-  TileWalker walker(p, span, kOutrunsMemory ? 64 : 128);
+  TileWalker walker(p, span);
   const int key_piece = walker.piece_keys * key_size * kBytes;
   const int value_piece = walker.piece_keys * value_size * kBytes;
   // Each side is fetched during the work on the other, at up to this many bytes for 256.
@@ -81,10 +81,8 @@ void decode_paged(const AttentionParams& p, const Span& span, Sums totals, char*
       prefetcher = {next.key_pieces, next.pieces, next_keys, key_piece,
                     last && !more ? 0 : pace(next, key_pace)};
       for_each_sweep(count, [&](int r, int size) ALWAYS {
-        const auto multiply = with_rows(size, [&](auto n) {
-          return run_keys(block_size) == 16 ? multiply_paged_values<Codec, n, std::min(16, kStep)>
-                                            : multiply_paged_values<Codec, n, std::min(8, kStep)>;
-        });
+        const auto multiply =
+            with_rows(size, [&](auto n) { return values_product<Codec, n>(block_size); });
         multiply(values, logits + r, mask, decays + r, totals[first + r], prefetcher);
       });
     }

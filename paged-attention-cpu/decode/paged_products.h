@@ -15,6 +15,17 @@ struct Slice {
   int head_size, block_size;
 };
 
+// A vector that holds the same bytes so many times over.
+template <typename Vector, int Times>
+INLINE Vector repeated(const char* from) {
+  if constexpr (Times == 1) {
+    return load<Vector>(from);
+  } else {
+    const Bytes all = broadcast<sizeof(Vector) / Times>(from);
+    return load<Vector>(&all);
+  }
+}
+
 // logits[r][t] = scale * dot(queries[r], K[t]).
 template <typename Codec, int Rows>
 NOINLINE void multiply_paged_keys(const Slice& keys, const float* queries, float scale,
@@ -56,15 +67,18 @@ NOINLINE void multiply_paged_keys(const Slice& keys, const float* queries, float
 // totals[r][d] = totals[r][d] * decays[r] + dot(weights[r], V[d]). The keys of a vector come
 // from the blocks in runs of `Run`. `mask` has the bits set of the keys that count: the others
 // may be NaN, which a weight of zero does not remove.
-template <typename Codec, int Rows, int Run>
+//
+// With two `Channels`, a vector holds both over one whole block. That is one load rather than two,
+// and leaves half as many sums to fold.
+template <typename Codec, int Rows, int Run, int Channels = 1>
 NOINLINE void multiply_paged_values(const Slice& values, const float (*weights)[kPagedTileKeys],
                                     const char* mask, const float* decays, Sums totals,
                                     Prefetcher& prefetcher) {
   using Raw = typename Codec::Raw;
   constexpr int kVectors = vectors_for(Rows), kBytes = sizeof(typename Codec::Element);
-  constexpr unsigned kStep = kStepElements<Codec>, kPieces = kStep / Run;
+  constexpr unsigned kStep = kStepElements<Codec> / Channels, kPieces = kStep / Run;
   const Tile& tile = values.tile;
-  const int64_t line_bytes = values.block_size * kBytes;
+  const int64_t line_bytes = Channels > 1 ? sizeof(Raw) : values.block_size * kBytes;
 
   // Only the first and the last step can need the mask.
   const int64_t begin = tile.begin / kStep, end = (tile.end + kStep - 1) / kStep;
@@ -78,32 +92,57 @@ NOINLINE void multiply_paged_values(const Slice& values, const float (*weights)[
     pieces[i] = tile.values[i * Run / kUnitKeys] + values.offset + i * Run % kUnitKeys * kBytes;
   }
 
-  const auto multiply = [&](auto& sums, unsigned channel) ALWAYS {
-    const int64_t offset = channel * line_bytes, ahead = offset + 2 * kVectors * line_bytes;
+  const auto multiply = [&](auto& sums, unsigned line) ALWAYS {
+    const int64_t offset = line * line_bytes;
     auto streams = prefetcher.take<kVectors * sizeof(Raw)>(end - begin);
     const auto add_step = [&](int64_t step, auto masked) ALWAYS {
       streams.step();
-      // Asks again for channels that come soon, in case their first prefetch was dropped.
-      UNROLL for (unsigned i = 0; i < (kOutrunsMemory ? kPieces : 0); ++i) {
-        prefetch<kVectors * Run * kBytes, 1>(pieces[step * kPieces + i] + ahead);
+      const char* starts[kPieces];
+      UNROLL for (unsigned i = 0; i < kPieces; ++i) {
+        hide(starts[i] = pieces[step * kPieces + i] + offset);
+        // Asks again for channels that come soon, in case their first prefetch was dropped. They
+        // stay out of the first level, where the lines of all blocks would share a few sets.
+        if (kOutrunsMemory) {
+          prefetch<kVectors * Channels * Run * kBytes, 2>(starts[i] + 4 * kVectors * line_bytes);
+        }
       }
       const auto cache = [&](int v) ALWAYS {
-        const Raw x = (Raw)gather<sizeof(Raw), Run * kBytes>(pieces + step * kPieces,
-                                                             offset + v * line_bytes);
-        return masked ? x & load<Raw>(mask + step * sizeof(Raw)) : x;
+        const Raw x = (Raw)gather<sizeof(Raw), Channels * Run * kBytes>(starts, v * line_bytes);
+        return masked ? x & repeated<Raw, Channels>(mask + step * kStep * kBytes) : x;
       };
       accumulate<Codec>(sums, cache, [&](int r, int part) ALWAYS {
-        return load<Bytes>(weights[r] + (step * Codec::kParts + part) * kWidth);
+        const int64_t share = (step / Channels * Codec::kParts + part) * Channels + step % Channels;
+        const float* const first =
+            weights[r] + (Codec::kParts == 1 ? step : share) * (kWidth / Channels);
+        return repeated<Bytes, Channels>(reinterpret_cast<const char*>(first));
       });
     };
     for (int64_t step = whole_begin; step < whole_end; ++step) add_step(step, std::false_type{});
     for (int64_t i = 0; i < edge_count; hide(++i)) add_step(edges[i], std::true_type{});
   };
-  const auto finish = [&](int r, unsigned channel, Floats dots) ALWAYS {
-    float* total = totals[r].values() + channel;
-    save(total, load<Quad>(total) * decays[r] + add_lanes(dots) * Codec::kUnit);
+  const auto finish = [&](int r, unsigned line, Floats dots) ALWAYS {
+    float* total = totals[r].values() + line * Channels;
+    const auto add = [&](auto sums) ALWAYS {
+      save(total, load<decltype(sums)>(total) * decays[r] + sums * Codec::kUnit);
+    };
+    if constexpr (Channels == 1) {
+      add(add_lanes(dots));
+    } else {
+      add(in_token_order<Channels>(dots));
+    }
   };
-  dot_products<Rows>(values.head_size, multiply, finish);
+  dot_products<Rows>(values.head_size / Channels, multiply, finish);
+}
+
+// The form of that product for blocks of this size.
+template <typename Codec, int Rows>
+INLINE auto values_product(int block_size) {
+  constexpr int kStep = kStepElements<Codec>;
+  if constexpr (kStep == 32 && kWidth == 16) {
+    if (block_size == 16) return multiply_paged_values<Codec, Rows, 16, 2>;
+  }
+  return run_keys(block_size) == 16 ? multiply_paged_values<Codec, Rows, std::min(16, kStep)>
+                                    : multiply_paged_values<Codec, Rows, std::min(8, kStep)>;
 }
 
 }  // namespace

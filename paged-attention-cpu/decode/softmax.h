@@ -57,7 +57,7 @@ NOINLINE float weigh_keys(const AttentionParams& p, const Sequence& seq, const R
   const float max = finish_logits(p, seq, row, tile, count, logits, before.maximum);
   Floats sum = {};
   rewrite_as_factors<Codec>(logits, count, [&](Floats logit) ALWAYS {
-    const Floats weight = exp_of_negative(logit - max);
+    const Floats weight = Codec::weight(logit - max);
     sum += weight;
     return weight;
   });

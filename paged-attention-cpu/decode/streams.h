@@ -7,7 +7,7 @@ namespace paged_attention::cpu {
 namespace {
 
 // With 512-bit vectors the arithmetic is so quick that prefetches come faster than memory answers.
-// Zen 5 then drops some, and each that it drops stalls a later load.
+// Zen 4 and 5 then drop some, and each that is dropped stalls a later load.
 constexpr bool kOutrunsMemory = sizeof(Floats) >= 64;
 
 // What an inner loop prefetches, with each `Size` bytes of work. It needs no load and no branch.
@@ -15,24 +15,18 @@ template <int Size>
 class Streams {
  public:
   // `stride` is the bytes to advance in each step.
-  INLINE Streams(const char* const* pieces, int64_t offset, unsigned stride)
-      : stride_((stride + kTurns - 1) / kTurns) {
+  INLINE Streams(const char* const* pieces, int64_t offset, unsigned stride) : stride_(stride) {
     UNROLL for (int i = 0; i < kStreams; ++i) next_[i] = pieces[i] + offset;
   }
 
   INLINE void step() {
-    UNROLL for (int turn = 0; turn < kTurns; ++turn) {
-      const char* address = next_[0];
-      prefetch<Size / kTurns, 2>(address);
-      UNROLL for (int i = 1; i < kStreams; ++i) next_[i - 1] = next_[i];
-      next_[kStreams - 1] = address + stride_;
-    }
+    const char* address = next_[0];
+    prefetch<Size, 2>(address);
+    UNROLL for (int i = 1; i < kStreams; ++i) next_[i - 1] = next_[i];
+    next_[kStreams - 1] = address + stride_;
   }
 
  private:
-  // Changing streams at each line reads fastest, but takes more instructions.
-  static constexpr int kTurns = kOutrunsMemory ? Size / 64 : 1;
-
   const char* next_[kStreams];
   int64_t stride_;
 };

@@ -29,7 +29,7 @@ using Words = int32_t __attribute__((vector_size(16)));
 INLINE Floats splat(float x) { return Floats{x, x, x, x}; }
 INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
 
-// Either argument may come back if one is NaN.
+// NaN if `b` is. If only `a` is NaN, either may come back.
 INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 
 // The sum and the maximum of the lanes.

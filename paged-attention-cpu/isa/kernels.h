@@ -4,6 +4,7 @@
 #include "decode/flash.h"
 #include "decode/paged.h"
 #include "prefill/exact.h"
+#include "prefill/output.h"
 #include "vector/encode.h"
 
 namespace paged_attention::cpu {
@@ -27,7 +28,8 @@ struct FloatKernels {
   }
 
   static constexpr EngineKind kEngine = kind_of<ExactEngine<Codec>>(kPanelRows, kNeverBeatsDecode);
-  static constexpr Kernels kTable{decode_any, &kEngine, transpose, narrow_row<>, encode_fp8<>};
+  static constexpr Kernels kTable{decode_any,   &kEngine,      transpose,
+                                  narrow_row<>, write_panel<>, encode_fp8<>};
 };
 
 // A bfloat16 cache multiplied in pairs.

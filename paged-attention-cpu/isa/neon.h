@@ -20,7 +20,7 @@ using Shorts = uint16_t __attribute__((vector_size(8)));
 
 INLINE Floats splat(float x) { return vdupq_n_f32(x); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return vfmaq_f32(sum, a, b); }
-INLINE Floats maximum(Floats a, Floats b) { return vmaxnmq_f32(a, b); }
+INLINE Floats maximum(Floats a, Floats b) { return vmaxq_f32(a, b); }
 
 INLINE Quad add_lanes(Floats x) { return x; }
 INLINE Quad max_lanes(Floats x) { return x; }

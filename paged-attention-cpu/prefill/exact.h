@@ -11,6 +11,7 @@ struct AddOrScale {
   PanelLine* results;
   const Floats* decays;
   float scale;
+  Floats* largest;  // without decays, it is raised to each result
 
   template <int Columns, int Vectors>
   INLINE void operator()(int first, const Floats (&sums)[Columns][Vectors]) const {
@@ -24,8 +25,13 @@ struct AddOrScale {
       }
     } else {
       const Floats factor = splat(scale);
-      UNROLL for (int c = 0; c < Columns; ++c) {
-        UNROLL for (int v = 0; v < Vectors; ++v) to[c][v] = sums[c][v] * factor;
+      Floats* const most = largest;
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        Floats so_far = most[v];
+        UNROLL for (int c = 0; c < Columns; ++c) {
+          so_far = maximum(to[c][v] = sums[c][v] * factor, so_far);
+        }
+        most[v] = so_far;
       }
     }
   }
@@ -91,10 +97,12 @@ class ExactEngine final : public Engine {
 
     // 1. Dot products with the keys.
     const float scale = p_.scale * value_of(p_.cache.k_scale, kv_head_);
+    PanelLine largest;
+    std::fill_n(largest, kPanelVectors, splat(kLowest));
     for (int t = begin; t < end; t += slab) {
       const int count = std::min(slab, end - t);
       multiply({queries_of(panel), keys_from(t, count), key_size / kDepth, count},
-               {logits_ + (t - begin), nullptr, scale}, vectors, lookahead);
+               {logits_ + (t - begin), nullptr, scale, largest}, vectors, lookahead);
     }
 
     // 2. Weights.
@@ -103,8 +111,8 @@ class ExactEngine final : public Engine {
     PanelLine decays, ones;
     for (int v = 0; v < vectors; ++v) {
       const Logits column{logits_, v, tile.first_key + begin, end - begin};
-      finish_logits(p_, seq_, panel.rows + v * kWidth, column, run.biased);
-      decays[v] = weigh_logits<Codec>(column, maxima[v], denominators[v]);
+      largest[v] = finish_logits(p_, seq_, panel.rows + v * kWidth, column, run.biased, largest[v]);
+      decays[v] = weigh_logits<Codec>(column, largest[v], maxima[v], denominators[v]);
       ones[v] = splat(1);
     }
     std::memset(logits_ + (end - begin) / kDepth, 0, Multiplier::kExtraLines * sizeof(PanelLine));
@@ -114,7 +122,7 @@ class ExactEngine final : public Engine {
     for (int t = begin; t < end; t += slab, kept = ones) {
       const int count = std::min(slab, end - t);
       multiply({logits_ + (t - begin) / kDepth, values_from(t, count), count / kDepth, value_size},
-               {sums, kept, 1}, vectors, lookahead);
+               {sums, kept, 1, largest}, vectors, lookahead);
     }
   }
 

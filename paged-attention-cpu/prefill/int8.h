@@ -87,12 +87,14 @@ class Int8Engine final : public Engine {
     // 1. Dot products with the keys.
     const Queries q = queries_of(panel);
     const float scale = p_.scale * value_of(p_.cache.k_scale, kv_head_);
-    Dequantise to_logits{logits_, arrays_.keys.scales};
+    PanelLine largest;
+    ToLogits to_logits{{logits_, arrays_.keys.scales}, largest};
     multiply_mean_key(q.floats, to_logits.offsets);
     for (int v = 0; v < kPanelVectors; ++v) {
       to_logits.excess[v] = q.excess[v];
       to_logits.row_scales[v] = q.scales[v] * scale;
       to_logits.offsets[v] *= scale;
+      largest[v] = splat(kLowest);
     }
     Multiplier::template multiply<KeyDot, kPanelVectors>(
         {q.words, keys_, key_order_.words(key_size), keys}, to_logits, lookahead);
@@ -104,9 +106,9 @@ class Int8Engine final : public Engine {
     AddValues add_values{{sums, arrays_.values.scales}, arrays_.values.means};
     for (int v = 0; v < kPanelVectors; ++v) {
       const Logits column{logits_, v, tile_->first_key, keys};
-      finish_logits(p_, seq_, panel.rows + v * kWidth, column, {});
+      largest[v] = finish_logits(p_, seq_, panel.rows + v * kWidth, column, {}, largest[v]);
       for (int t = keys; t < 4 * words; ++t) column[t] = splat(-INFINITY);
-      weigh(column, words, sums[channels][v], sums[channels + 1][v], add_values);
+      weigh(column, largest[v], words, sums[channels][v], sums[channels + 1][v], add_values);
     }
 
     // 3. Weighted sums of the values.
@@ -131,16 +133,24 @@ class Int8Engine final : public Engine {
     INLINE Floats product(Ints sum, int v) const {
       return __builtin_convertvector(Dot::kIsUnsigned ? sum - (Ints)excess[v] : sum, Floats);
     }
+  };
+
+  struct ToLogits : Dequantise {
+    Floats* largest;  // it is raised to each result
 
     template <int Columns, int Vectors>
     INLINE void operator()(int first, const Ints (&sums)[Columns][Vectors]) const {
-      PanelLine* __restrict const to = results + first;
-      const float* const scales = column_scales + first;
+      PanelLine* __restrict const to = this->results + first;
+      const float* const scales = this->column_scales + first;
+      Floats* const most = largest;
       UNROLL for (int v = 0; v < Vectors; ++v) {
-        const Floats row_scale = row_scales[v], offset = offsets[v];
+        const Floats row_scale = this->row_scales[v], offset = this->offsets[v];
+        Floats so_far = most[v];
         UNROLL for (int c = 0; c < Columns; ++c) {
-          to[c][v] = multiply_add(product<KeyDot>(sums[c][v], v) * scales[c], row_scale, offset);
+          const Floats scaled = this->template product<KeyDot>(sums[c][v], v) * scales[c];
+          so_far = maximum(to[c][v] = multiply_add(scaled, row_scale, offset), so_far);
         }
+        most[v] = so_far;
       }
     }
   };
@@ -223,10 +233,9 @@ class Int8Engine final : public Engine {
   }
 
   // Turns one vector's logits into words of weights from 0 to 255, in place.
-  NOINLINE void weigh(Logits logits, int words, Floats& max, Floats& denominator,
+  NOINLINE void weigh(Logits logits, Floats tile_max, int words, Floats& max, Floats& denominator,
                       AddValues& add_values) const {
     const ByteOrder order(values_run_);
-    const Floats tile_max = largest_of(logits, splat(kLowest));
     Floats sums[4] = {}, excess = {};
     for (int w = 0; w < words; ++w) {
       const int first = order.first_of(w);

@@ -89,21 +89,8 @@ INLINE Vector lanes_of(const RowState* rows, Get get) {
   }
 }
 
-// Applies the options, the mask's biases for the `biased` keys, and the window.
-INLINE void finish_logits(const AttentionParams& p, const Sequence& seq, const RowState* rows,
-                          Logits logits, KeyRange biased) {
-  apply_options(p, rows, logits);
-  const int begin = std::max(biased.begin - logits.first_key, 0) & -kUnitKeys;
-  const int end = std::min(biased.end - logits.first_key, logits.count);
-  if (begin < end) {
-    apply_biases({p, seq}, rows,
-                 {logits.lines + begin, logits.vector, logits.first_key + begin,
-                  round_up(end - begin, kUnitKeys)});
-  }
-  apply_window(rows, logits);
-}
-
-INLINE Floats largest_of(Logits logits, Floats least) {
+INLINE Floats largest_of(Logits logits) {
+  const Floats least = splat(kLowest);
   Floats largest[4] = {least, least, least, least};
   for (int t = 0; t < logits.count; t += 4) {
     UNROLL for (int i = 0; i < 4; ++i) largest[i] = maximum(logits[t + i], largest[i]);
@@ -111,15 +98,34 @@ INLINE Floats largest_of(Logits logits, Floats least) {
   return maximum(maximum(largest[0], largest[1]), maximum(largest[2], largest[3]));
 }
 
+// Applies the options, the mask's biases for the `biased` keys, and the window. `largest` is the
+// largest of the logits as they are, and it returns the largest of them afterwards.
+INLINE Floats finish_logits(const AttentionParams& p, const Sequence& seq, const RowState* rows,
+                            Logits logits, KeyRange biased, Floats largest) {
+  const bool has_options = p.softcap != 0 || p.alibi_slopes.data;
+  if (has_options) apply_options(p, rows, logits);
+  const int begin = std::max(biased.begin - logits.first_key, 0) & -kUnitKeys;
+  const int end = std::min(biased.end - logits.first_key, logits.count);
+  if (begin < end) {
+    apply_biases({p, seq}, rows,
+                 {logits.lines + begin, logits.vector, logits.first_key + begin,
+                  round_up(end - begin, kUnitKeys)});
+  }
+  const bool drops_keys = rows[kWidth - 1].keys.begin > logits.first_key ||
+                          rows[0].keys.end - logits.first_key < logits.count;
+  if (drops_keys) apply_window(rows, logits);
+  return has_options || begin < end || drops_keys ? largest_of(logits) : largest;
+}
+
 // Turns the logits into words of weights in place, and updates the rows' `max` and `denominator`.
 // Returns the factors by which larger maxima shrink the earlier weights.
 template <typename Codec>
-NOINLINE Floats weigh_logits(Logits logits, Floats& max, Floats& denominator) {
-  const Floats new_max = largest_of(logits, max);
+NOINLINE Floats weigh_logits(Logits logits, Floats largest, Floats& max, Floats& denominator) {
+  const Floats new_max = maximum(largest, max);
   Floats sum = {};
   for (int t = 0; t < logits.count; t += 4) {
     Floats weights[4];
-    UNROLL for (int i = 0; i < 4; ++i) weights[i] = exp_of_negative(logits[t + i] - new_max);
+    UNROLL for (int i = 0; i < 4; ++i) weights[i] = Codec::weight(logits[t + i] - new_max);
     sum += (weights[0] + weights[1]) + (weights[2] + weights[3]);
     UNROLL for (int i = 0; i < 4; i += Codec::kDepth) {
       logits[(t + i) / Codec::kDepth] = Codec::to_word(weights + i);

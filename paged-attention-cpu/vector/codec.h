@@ -59,6 +59,9 @@ struct FloatCodec {
     return multiply_add(part, (Floats)factors, sum);
   }
 
+  // e^x for x of at most 0, as accurate as a factor needs.
+  static INLINE Floats weight(Floats x) { return exp_of_negative(x); }
+
   static INLINE Floats to_factors(Floats x) { return x; }
 
   // In each lane, the factors that kDepth vectors have there.
@@ -95,9 +98,11 @@ struct PairCodec : Pairs {
     parts[1] = (Bytes)shuffle<AlternateHalves<true>>((Halves)x[0], (Halves)x[1]);
   }
 
+  static INLINE Floats weight(Floats x) { return exp_for_bfloat16(x); }
+
   // Ties round up. A NaN may be lost, but the sum of the weights keeps it.
   static INLINE Floats to_word(const Floats* x) {
-    return (Floats)(((Bits)x[0] + 0x8000) >> 16 | (((Bits)x[1] + 0x8000) & 0xFFFF0000));
+    return (Floats)join_upper_halves((Bits)x[0] + 0x8000, (Bits)x[1] + 0x8000);
   }
 };
 

@@ -31,9 +31,14 @@ INLINE Floats to_floats(E4M3, Chars x) {
 INLINE Floats from_floats(float, Floats x) { return x; }
 INLINE Shorts from_floats(Float16, Floats x) { return to_float16(x); }
 
+// Rounded to nearest even, in the upper half of each lane.
+INLINE Bits rounded_to_bfloat16(Floats x) {
+  const Bits bits = (Bits)x;
+  return x == x ? bits + 0x7FFF + (bits >> 16 & 1) : Bits{} + 0x7FC00000;
+}
+
 INLINE Shorts from_floats(BFloat16, Floats x) {
-  const Bits bits = (Bits)x, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  return __builtin_convertvector(x == x ? rounded : Bits{} + 0x7FC0, Shorts);
+  return __builtin_convertvector(rounded_to_bfloat16(x) >> 16, Shorts);
 }
 
 // A vector of the first `count` elements at `from`, and then zeros.
@@ -48,7 +53,7 @@ INLINE Floats load_floats(const T* from, int64_t count = kWidth) {
 // Saves the first `count` elements of `x`, or all.
 template <typename T, typename Vector>
 INLINE void save_first(T* to, Vector x, int64_t count) {
-  if (count >= kWidth) return save(to, x);
+  if (count >= int64_t{sizeof(x) / sizeof(T)}) return save(to, x);
   std::memcpy(to, &x, count * sizeof(T));
 }
 
@@ -87,6 +92,25 @@ INLINE Vector shuffle(Vector a, Vector b, std::integer_sequence<int, Index...>) 
 template <typename Pattern, typename Vector>
 INLINE Vector shuffle(Vector a, Vector b) {
   return shuffle<Pattern>(a, b, std::make_integer_sequence<int, sizeof(a) / sizeof(a[0])>{});
+}
+
+struct UpperHalves {
+  static constexpr int source(int i) { return i % 2 * 2 * kWidth + (i | 1); }
+};
+
+// In each lane, the upper half of `a` and then that of `b`.
+INLINE Bits join_upper_halves(Bits a, Bits b) {
+  using Halves = uint16_t __attribute__((vector_size(kVectorBytes)));
+  return (Bits)shuffle<UpperHalves>((Halves)a, (Halves)b);
+}
+
+// In each lane, `a` and then `b` in 16 bits each.
+INLINE Bits to_pair(Float16, Floats a, Floats b) {
+  return zero_extend(to_float16(a)) | zero_extend(to_float16(b)) << 16;
+}
+
+INLINE Bits to_pair(BFloat16, Floats a, Floats b) {
+  return rounded_to_bfloat16(a) >> 16 | (rounded_to_bfloat16(b) & 0xFFFF0000);
 }
 
 // From each vector in turn, its even or odd runs of `Run` floats.

@@ -58,6 +58,13 @@ INLINE Floats exp_of_negative(Floats x) {
   return x < splat(-76) ? Floats{} : (e.f * e.series + 1.0f) * e.power;
 }
 
+// Within 0.01%, a twentieth of what rounding to bfloat16 may add. It is exact at 0, and zero from
+// -88 down, where the power's exponent runs out. NaN stays NaN.
+INLINE Floats exp_for_bfloat16(Floats x) {
+  const Exponential e = split_exp(maximum(splat(-88), x));
+  return (((e.f * 0.0550089309f + 0.242210969f) * e.f + 0.693282928f) * e.f + 1.0f) * e.power;
+}
+
 // factor * e^x = power * rest, for x of at most 0. It is exact at 0 and within 0.2% elsewhere,
 // which suffices for a weight of 8 bits. NaN stays NaN.
 struct RoughExponential {
@@ -65,7 +72,7 @@ struct RoughExponential {
 };
 
 INLINE RoughExponential rough_exp(Floats x, float factor) {
-  const Exponential e = split_exp(splat(-76) > x ? splat(-76) : x);
+  const Exponential e = split_exp(maximum(splat(-76), x));
   return {e.power, (e.f * (0.2398640f * factor) + 0.7029418f * factor) * e.f + factor};
 }
 
