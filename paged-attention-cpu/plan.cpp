@@ -242,8 +242,9 @@ class Planner {
   // packs K and V anew. With too few of them they shrink, and then share out their keys.
   void plan_prefill(double work_per_thread) {
     const double fair = plan_.threads == 1 ? INFINITY : work_per_thread / kPrefillTasksPerThread;
-    const int most =
+    const int cached =
         std::clamp(kPrefillChannels / padded_channels(mean_size()) / kPrefillRows, 1, 16);
+    const int most = engines_.int8 ? 2 * cached : cached;  // quantising a tile costs more
     for (const Sequence& seq : sequences_) {
       if (!needs_prefill(seq)) continue;
       const int64_t width = rows_per_kv_head(seq), panels = divide_up(width, kPrefillRows);
