@@ -11,6 +11,10 @@
 namespace paged_attention::cpu {
 namespace {
 
+// Memory alone sets the speed for a KV head with one row. Its blocks arrive a tenth faster if they
+// are read in the order in which they are prefetched, and only this many bytes behind in each.
+constexpr int kLeadBytes = 2304;
+
 template <typename Codec>
 void decode_paged(const AttentionParams& p, const Span& span, Sums totals, char* memory) {
   constexpr int kBytes = sizeof(typename Codec::Element), kStep = kStepElements<Codec>;
@@ -35,6 +39,9 @@ void decode_paged(const AttentionParams& p, const Span& span, Sums totals, char*
   // Each side is fetched during the work on the other, at up to this many bytes for 256.
   const int key_pace = divide_up(256 * key_size, value_size);
   const int value_pace = divide_up(256 * value_size, key_size);
+  constexpr bool kCanFollowClosely = kRawLanes<Codec> == 4;
+  const bool follows_closely = kCanFollowClosely && width == 1 && block_size == 16 &&
+                               key_piece == value_piece && key_piece > kLeadBytes;
   Tile tiles[2];
   if (!walker.next(tiles[0])) return;
   const int64_t first_keys = rows[0].kv_head * key_stride;
@@ -56,17 +63,36 @@ void decode_paged(const AttentionParams& p, const Span& span, Sums totals, char*
                         full * target.pieces * walker.piece_keys / (sweeps_for(count) * padded));
       };
 
-      // 1. Dot products with the keys.
       const Slice keys{tile, kv_head * key_stride, key_size, block_size};
       const Slice values{tile, kv_head * value_stride, value_size, block_size};
+      const bool last = first + count == span.rows;
+      const Tile& next = last && more ? tiles[!odd] : tile;
+      const int64_t next_keys = last ? first_keys : rows[first + count].kv_head * key_stride;
+
+      // 1. Dot products with the keys.
       const float scale = p.scale * value_of(p.cache.k_scale, kv_head);
+      const float* const queries = scratch.queries + first * key_channels(p);
       Prefetcher prefetcher(tile.value_pieces, tile.pieces, values.offset, value_piece,
                             pace(tile, value_pace));
-      for_each_sweep(count, [&](int r, int size) ALWAYS {
-        const auto multiply = with_rows(size, [](auto n) { return multiply_paged_keys<Codec, n>; });
-        multiply(keys, scratch.queries + (first + r) * key_channels(p), scale, logits + r,
-                 prefetcher);
-      });
+      const bool is_close = follows_closely && tile.pieces <= kStreams;
+      const char* in_order[3 * kStreams];
+      if (is_close) {
+        for (int i = 0; i < kStreams; ++i) {
+          in_order[i] = tile.key_pieces[i] + keys.offset;
+          in_order[kStreams + i] = tile.value_pieces[i] + values.offset;
+          in_order[2 * kStreams + i] = next.key_pieces[i] + next_keys;
+        }
+        prefetcher = {in_order, 3 * kStreams, 0, key_piece, 256, kLeadBytes};
+        if constexpr (kCanFollowClosely) {
+          multiply_blocks_side_by_side<Codec>(keys, queries, scale, logits[0], prefetcher);
+        }
+      } else {
+        for_each_sweep(count, [&](int r, int size) ALWAYS {
+          const auto multiply =
+              with_rows(size, [](auto n) { return multiply_paged_keys<Codec, n>; });
+          multiply(keys, queries + r * key_channels(p), scale, logits + r, prefetcher);
+        });
+      }
 
       // 2. Weights.
       for (int r = 0; r < count; ++r) {
@@ -75,11 +101,10 @@ void decode_paged(const AttentionParams& p, const Span& span, Sums totals, char*
       }
 
       // 3. Weighted sums of the values.
-      const bool last = first + count == span.rows;
-      const Tile& next = last && more ? tiles[!odd] : tile;
-      const int64_t next_keys = last ? first_keys : rows[first + count].kv_head * key_stride;
-      prefetcher = {next.key_pieces, next.pieces, next_keys, key_piece,
-                    last && !more ? 0 : pace(next, key_pace)};
+      if (!is_close) {
+        prefetcher = {next.key_pieces, next.pieces, next_keys, key_piece,
+                      last && !more ? 0 : pace(next, key_pace)};
+      }
       for_each_sweep(count, [&](int r, int size) ALWAYS {
         const auto multiply =
             with_rows(size, [&](auto n) { return values_product<Codec, n>(block_size); });

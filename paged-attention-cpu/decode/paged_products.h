@@ -64,6 +64,35 @@ NOINLINE void multiply_paged_keys(const Slice& keys, const float* queries, float
   dot_products<Rows>(round_up(keys.tile.end, 4 * kKeys) / kKeys, multiply, finish);
 }
 
+// The same for one row, over kStreams blocks of 16 keys. With a sum for every key it reads the
+// blocks side by side, in the order in which they are fetched.
+template <typename Codec>
+NOINLINE void multiply_blocks_side_by_side(const Slice& keys, const float* queries, float scale,
+                                           float* logits, Prefetcher& prefetcher) {
+  constexpr int kKeys = kRawLanes<Codec>, kVectors = 16 / kKeys, kPart = kPartElements<Codec>;
+  constexpr int kPack = 16 / sizeof(typename Codec::Element);
+  const auto* query = reinterpret_cast<const typename Codec::Factor*>(queries);
+  Floats sums[kStreams][1][kVectors] = {};
+  for (int64_t d = 0, offset = keys.offset; d < keys.head_size; d += kPack, offset += 256) {
+    auto streams = prefetcher.take<256>(kStreams);
+    UNROLL for (int b = 0; b < kStreams; ++b) {
+      streams.step();
+      const char* const line = keys.tile.keys[b * 16 / kUnitKeys] + offset;
+      accumulate<Codec>(
+          sums[b], [&](int v) ALWAYS { return load<typename Codec::Raw>(line + v * kKeys * 16); },
+          [&](int, int part) ALWAYS {
+            const auto* channels = reinterpret_cast<const char*>(query + d + part * kPart);
+            return broadcast<kPart * sizeof(*query)>(channels);
+          });
+    }
+  }
+  UNROLL for (int b = 0; b < kStreams; ++b) {
+    const Floats* const x = sums[b][0];
+    const Floats dots = fold_pairs(fold_pair(x[0], x[1]), fold_pair(x[2], x[3]));
+    save(logits + 16 * b, in_token_order<kKeys>(dots) * (scale * Codec::kUnit));
+  }
+}
+
 // totals[r][d] = totals[r][d] * decays[r] + dot(weights[r], V[d]). The keys of a vector come
 // from the blocks in runs of `Run`. `mask` has the bits set of the keys that count: the others
 // may be NaN, which a weight of zero does not remove.

@@ -34,9 +34,16 @@ class Streams {
 class Prefetcher {
  public:
   // Aims at `size` bytes from `offset` past each of a tile's pieces.
-  // `pace` is the bytes to fetch for 256 bytes of work.
-  INLINE Prefetcher(const char* const* pieces, int count, int64_t offset, int size, int pace)
-      : pieces_(pieces), end_(pieces + count), offset_(offset), size_(size), pace_(pace) {}
+  // `pace` is the bytes to fetch for 256 bytes of work. It leaves out `skipped` bytes of the first
+  // kStreams pieces.
+  INLINE Prefetcher(const char* const* pieces, int count, int64_t offset, int size, int pace,
+                    int skipped = 0)
+      : pieces_(pieces),
+        end_(pieces + count),
+        offset_(offset),
+        size_(size),
+        pace_(pace),
+        done_(skipped * kStreams) {}
 
   // For a loop that works on `Size` bytes in each of its `steps`.
   template <int Size>
@@ -64,7 +71,7 @@ class Prefetcher {
   const char* const* pieces_;
   const char* const* end_;
   int64_t offset_;
-  unsigned size_, pace_, done_ = 0;
+  unsigned size_, pace_, done_;
 };
 
 }  // namespace

@@ -59,13 +59,41 @@ def test_smallest_and_largest_sizes(isa, storage):
 
 
 @every_storage
-@pytest.mark.parametrize("block_size", [8, 32])
+@pytest.mark.parametrize("block_size", [8, 16, 32])
 def test_stale_tokens_at_either_end_of_a_vector(isa, storage, block_size):
     for window in (1, 13, 70):
         options = {"block_size": block_size, "window": window, **storage}
         batch = Batch.random(isa, [*range(69, 103, 3)], (2, 1), 16, **options)
         batch.poison_before_windows()
         batch.check(isa, "decode")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("window", [None, 37])
+def test_ungrouped_heads_in_tiles_of_one_to_five_blocks(isa, dtype, window):
+    batch = Batch.random(isa, [3, 25, 48, 64, 70, 300], (3, 3), 80, dtype, window=window)
+    batch.poison_before_windows().check(isa, "decode")
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_bfloat16_weights_are_within_a_hundredth_of_a_percent(isa, tokens):
+    """One key has a logit of 0, and the 99 others share one, which differs from head to head."""
+    query = torch.zeros(tokens, 64, 8, dtype=torch.bfloat16)
+    query[..., 0] = torch.linspace(-2, 0, 64)
+    keys = torch.ones(100, 64, 8)
+    keys[0] = 0
+    batch = Batch.of(isa, query, [(keys, keys)], new=[tokens], scale=1.0)
+    lse = batch.run(isa, "attend", return_lse=True)["lse"]
+    torch.testing.assert_close(lse.double(), batch.expected()[1], rtol=0, atol=1.1e-4)
+
+
+@pytest.mark.parametrize("tokens", [2, 40])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_later_token_has_no_weight_however_large_its_value(isa, dtype, tokens):
+    batch = Batch.random(isa, [(tokens, 48)], (1, 1), 16, dtype, layout="flash")
+    before = batch.run(isa, "attend")["out"][:-1].clone()
+    batch.value_cache[batch.block_tables[0, 2], -1] = torch.finfo(dtype).max
+    assert torch.equal(batch.run(isa, "attend")["out"][:-1], before)
 
 
 @pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e5m2", "auto"])

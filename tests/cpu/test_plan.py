@@ -128,8 +128,9 @@ def plan_only(pool, settings, lengths, heads=(32, 8), head_size=128, **options):
         [(4, 4096)] * 8,
         [(16, 131072)],
         [(2048, 2048), *[(1, 4096)] * 63],
+        [(1, 32768)] * 3,
     ],
-    ids=["prompt", "chunk", "speculative", "one long", "mixed"],
+    ids=["prompt", "chunk", "speculative", "one long", "mixed", "steps"],
 )
 @pytest.mark.parametrize("threads", [2, 64])
 def test_threads_end_together(pool, settings, lengths, threads):
@@ -140,9 +141,12 @@ def test_threads_end_together(pool, settings, lengths, threads):
 
 @pytest.mark.parametrize("threads", [1, 2, 64])
 @pytest.mark.parametrize("head_size", [64, 128, 576])
-def test_a_long_prompt_needs_under_4_mb_for_each_thread(pool, settings, threads, head_size):
+@pytest.mark.parametrize("precision", ["exact", "int8"])
+def test_a_long_prompt_needs_under_4_mb_for_each_thread(
+    pool, settings, threads, head_size, precision
+):
     settings.threads = threads
-    plan_only(pool, settings, [(32768, 32768)], (2, 1), head_size)
+    plan_only(pool, settings, [(32768, 32768)], (2, 1), head_size, precision=precision)
     assert 0 < settings.workspace_bytes < 4e6 * threads
 
 
