@@ -24,6 +24,13 @@ void check_inputs(AttentionCall& call, const Tensor& key, const Tensor& value, c
   call.scale(scale, "scale");
 }
 
+// Torch takes any view of keys or values, but a GPU's kernels need each head aligned.
+Tensor copy_if_unaligned(const AttentionCall& call, const Tensor& heads) {
+  heads.require_present();
+  const bool is_aligned = heads.is_aligned(call.device.backend().limits().cache_alignment);
+  return heads.dim() == 4 && !is_aligned ? heads.copied_to_device_of(heads) : Tensor(nullptr, "");
+}
+
 // Torch's causal mask puts the first query at the first key, and the kernels the last at the last.
 // So spare keys are left out, and spare queries move the window's right side.
 void keep_from_first_key(AttentionParams& p) {
@@ -69,7 +76,9 @@ struct Plain {
   const int64_t right = stack.size("window_right");
 
   Tensor finish(AttentionCall& call) const {
-    check_inputs(call, in.key, in.value, in.mask, in.scale);
+    const Tensor key = copy_if_unaligned(call, in.key), value = copy_if_unaligned(call, in.value);
+    check_inputs(call, key.present() ? key : in.key, value.present() ? value : in.value, in.mask,
+                 in.scale);
     call.window(left, right, /*causal=*/false, "window");
     if (in.is_causal) keep_from_first_key(call.params);
     Tensor out = call.new_out();

@@ -207,6 +207,12 @@ int64_t Tensor::offset_bytes() const {
   return offset * element_bytes();
 }
 
+bool Tensor::is_aligned(int64_t bytes) const {
+  int64_t steps = reinterpret_cast<intptr_t>(meta_.data);
+  for (int64_t d = 0; d + 1 < dim(); ++d) steps |= stride(d) * element_bytes();
+  return steps % bytes == 0;
+}
+
 bool Tensor::overlaps(const Tensor& other) const {
   if (meta_.span_bytes == 0 || other.meta_.span_bytes == 0) return false;
   const int64_t begin =

@@ -70,6 +70,8 @@ class Tensor {
 
   bool has_shape(Shape shape) const;
   bool dense_from(int64_t first_dim) const;
+  // Whether it starts at a multiple of `bytes`, and steps by such in all dimensions but the last.
+  bool is_aligned(int64_t bytes) const;
   // Exact if either tensor is contiguous. Else only the stretches that they span are compared.
   bool overlaps(const Tensor& other) const;
 

@@ -59,6 +59,17 @@ def test_random_calls(seed):
     assert_gradients_accurate(actual, stock)
 
 
+@pytest.mark.parametrize("queries", [60, 100])
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"scale": 0.3}], ids=["causal", "scale"])
+def test_lse_is_torchs(queries, options):
+    query, key, value = QKV[0][:, :, :queries], *QKV[1:]
+    stock = KERNEL(query, key, value, **options)[1]
+    with hooked():
+        actual = KERNEL(query, key, value, **options)[1]
+    assert_close(actual, stock)
+    assert not torch.equal(actual, stock)
+
+
 @pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (1, 2, 0), (2, 1, 0)])
 def test_both_results_are_as_torch_promises(order):
     query = randn(2, 70, 3, 4, 32)[:, :, 0].transpose(1, 2)

@@ -12,11 +12,8 @@ from ops.tensors import DTYPES, assert_accurate, assert_same_bits, padded, randn
 
 
 @pytest.fixture
-def dense(backend, monkeypatch):
-    module = importlib.import_module(f"{backend.package.__name__}._dense")
-    if backend.emulated:  # its tensors lie on the CPU
-        monkeypatch.setattr(module, "_is_on_gpu", lambda tensor: True)
-    return module
+def dense(backend):
+    return importlib.import_module(f"{backend.package.__name__}._dense")
 
 
 def inputs(batch, heads, kv_heads, queries, keys, sizes=(32, 32), dtype=torch.float32):

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.nn.functional import pad
 
 from ._arguments import permits_int8
@@ -93,8 +92,6 @@ def dense_attention(
     is_padded = value_size % DENSE_SIZE_STEP != 0
     if is_padded:
         value = _padded(value)
-    if _is_on_gpu(query):
-        key, value = _aligned(key), _aligned(value)
 
     left, right = window
     is_plain = softcap is None and sinks is None and alibi_slopes is None and precision == "exact"
@@ -112,16 +109,9 @@ def dense_attention(
     return (out, lse) if return_lse else out
 
 
-def _is_on_gpu(tensor: Tensor) -> bool:
-    return not tensor.is_cpu
-
-
-def _aligned(heads: Tensor) -> Tensor:
-    """A copy, unless each head starts at a multiple of 16 bytes, as a GPU's kernels need."""
-    start = 0 if is_compiling() else heads.storage_offset()  # a graph does not depend on it
-    if any(step * heads.element_size() % 16 for step in (start, *heads.stride()[:-1])):
-        return heads.clone(memory_format=torch.contiguous_format)
-    return heads
+def with_dense_channels(heads: Tensor) -> Tensor:
+    """A copy, unless the last dimension is dense, as every op needs."""
+    return heads if heads.stride(-1) == 1 else heads.clone(memory_format=torch.contiguous_format)
 
 
 def _padded(heads: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from ._arguments import permits_int8
 from ._autograd import refuse_tangents
-from ._dense import dense_attention
+from ._dense import dense_attention, with_dense_channels
 from ._gradients import needs_gradients, with_gradients
 from ._limits import DENSE_SIZE_STEP, refusal, torch_has_matrix_engine
 from ._ops import ops
@@ -162,8 +162,8 @@ def _broadcast(
             return None
         mask = _stored(mask)[(None,) * (q.dim() - mask.dim())]
 
-    q = _with_dense_channels(q).expand(*batch, *heads, -1, -1)
-    k, v = (_with_dense_channels(x).expand(*batch, *kv_heads, -1, -1) for x in (k, v))
+    q = with_dense_channels(q).expand(*batch, *heads, -1, -1)
+    k, v = (with_dense_channels(x).expand(*batch, *kv_heads, -1, -1) for x in (k, v))
     out = _attend(q, k, v, mask, scale, is_causal, precision)
     if is_fused and q.stride(2) > q.stride(1):  # callers count on that order when they `view`
         return out
@@ -187,10 +187,6 @@ def _are_served(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) 
         return False
     sizes = int(key.shape[-1]), int(value.shape[-1])
     return not refusal(query.device, query.dtype, *sizes)
-
-
-def _with_dense_channels(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
 def _attend(

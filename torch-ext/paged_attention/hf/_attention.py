@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .._dense import dense_attention
+from .._dense import dense_attention, with_dense_channels
 from .._limits import refusal, torch_has_matrix_engine
 from ._history import History, StandIn, history_of, plain
 from ._masks import combined
@@ -72,7 +72,7 @@ def attention(
     if get("cu_seq_lens_q") is not None:
         if "write_index" in keywords:
             note(module, "packed", "continuous batching")
-            query, key, value = (_with_adjacent_channels(x) for x in (query, key, value))
+            query, key, value = (with_dense_channels(x) for x in (query, key, value))
             return attend_packed(module, query, key, value, mask, options, keywords), None
         samples = given_samples(module, query, key, keywords)
     elif settings.was_flash:
@@ -152,7 +152,7 @@ def _over_tensors(
         return torch_attention(module, query, key, value, mask, options)
 
     if not query.stride(3) == key.stride(3) == value.stride(3) == 1:
-        query, key, value = (_with_adjacent_channels(x) for x in (query, key, value))
+        query, key, value = (with_dense_channels(x) for x in (query, key, value))
     if samples:
         note(module, "packed", "samples are packed into a row")
         return samples.attend(query, key, value, options), None
@@ -176,10 +176,6 @@ def _as_autocast_would(heads: Tensor) -> Tensor:
     if heads.dtype == torch.float64 or heads.is_meta or not torch.is_autocast_enabled(kind):
         return heads
     return heads.to(torch.get_autocast_dtype(kind))
-
-
-def _with_adjacent_channels(heads: Tensor) -> Tensor:
-    return heads if heads.stride(3) == 1 else heads.clone(memory_format=torch.contiguous_format)
 
 
 def _with_bias(mask: Tensor | None, options: Options) -> Tensor | None:
