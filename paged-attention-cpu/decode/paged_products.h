@@ -140,6 +140,7 @@ NOINLINE void multiply_paged_values(const Slice& values, const float (*weights)[
         return masked ? x & repeated<Raw, Channels>(mask + step * kStep * kBytes) : x;
       };
       accumulate<Codec>(sums, cache, [&](int r, int part) ALWAYS {
+        // The weights lie in the order of whole vectors, each of which serves `Channels` steps.
         const int64_t share = (step / Channels * Codec::kParts + part) * Channels + step % Channels;
         const float* const first =
             weights[r] + (Codec::kParts == 1 ? step : share) * (kWidth / Channels);
@@ -167,7 +168,7 @@ NOINLINE void multiply_paged_values(const Slice& values, const float (*weights)[
 template <typename Codec, int Rows>
 INLINE auto values_product(int block_size) {
   constexpr int kStep = kStepElements<Codec>;
-  if constexpr (kStep == 32 && kWidth == 16) {
+  if constexpr (kStep == 32 && kWidth == 16) {  // bfloat16 or fp8, with AVX-512
     if (block_size == 16) return multiply_paged_values<Codec, Rows, 16, 2>;
   }
   return run_keys(block_size) == 16 ? multiply_paged_values<Codec, Rows, std::min(16, kStep)>

@@ -11,7 +11,7 @@ struct AddOrScale {
   PanelLine* results;
   const Floats* decays;
   float scale;
-  Floats* largest;  // without decays, it is raised to each result
+  Floats* largest;  // without decays, it keeps each row's largest result
 
   template <int Columns, int Vectors>
   INLINE void operator()(int first, const Floats (&sums)[Columns][Vectors]) const {

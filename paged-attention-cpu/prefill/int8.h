@@ -136,7 +136,7 @@ class Int8Engine final : public Engine {
   };
 
   struct ToLogits : Dequantise {
-    Floats* largest;  // it is raised to each result
+    Floats* largest;  // it keeps each row's largest result
 
     template <int Columns, int Vectors>
     INLINE void operator()(int first, const Ints (&sums)[Columns][Vectors]) const {
