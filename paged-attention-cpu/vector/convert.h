@@ -110,7 +110,7 @@ INLINE Bits to_pair(Float16, Floats a, Floats b) {
 }
 
 INLINE Bits to_pair(BFloat16, Floats a, Floats b) {
-  return rounded_to_bfloat16(a) >> 16 | (rounded_to_bfloat16(b) & 0xFFFF0000);
+  return join_upper_halves(rounded_to_bfloat16(a), rounded_to_bfloat16(b));
 }
 
 // From each vector in turn, its even or odd runs of `Run` floats.

@@ -80,7 +80,7 @@ INLINE RoughExponential rough_exp(Floats x, float factor) {
 INLINE Floats tanh_of(Floats x) {
   const Bits sign = (Bits)x & 0x80000000u;
   const Floats twice = (Floats)((Bits)(x + x) | 0x80000000u);
-  const Exponential e = split_exp(twice < splat(-76) ? splat(-76) : twice);
+  const Exponential e = split_exp(maximum(splat(-76), twice));
   const Floats less_one = e.power * e.f * e.series + (e.power - 1.0f);
   return (Floats)((Bits)(less_one / (splat(-2) - less_one)) ^ sign);
 }
